@@ -1,0 +1,1 @@
+"""Adapter files to validated weights, and who is resident."""

@@ -1,0 +1,16 @@
+"""The root of the project's errors, and those about adapters.
+
+Every message is written for the user: it names the cause and the remedy.
+"""
+
+
+class LoraplexError(Exception):
+    """A failure that is shown as one message, never as a traceback."""
+
+
+class AdapterError(LoraplexError):
+    """The adapter cannot be applied exactly, so it is refused."""
+
+
+class AdapterChangedError(AdapterError):
+    """The files are no longer the version that was asked for; look the name up again."""

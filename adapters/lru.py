@@ -1,0 +1,80 @@
+"""One cache tier: least recently used out first, within a byte budget, never while held."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+V = TypeVar("V")
+
+
+@dataclass
+class _Entry(Generic[V]):
+    value: V
+    nbytes: int
+    holds: int = 0
+
+
+class Lru(Generic[V]):
+    """Only keeps the books: `on_evict` frees whatever a value stands for."""
+
+    def __init__(
+        self, budget: int, on_evict: Callable[[str, V], None], max_entries: int | None = None
+    ) -> None:
+        self.budget = budget
+        self.max_entries = max_entries
+        self.used = 0
+        self._on_evict = on_evict
+        self._entries: OrderedDict[str, _Entry[V]] = OrderedDict()
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._entries
+
+    def __getitem__(self, key: str) -> V:
+        return self._entries[key].value
+
+    def __iter__(self) -> Iterator[str]:
+        """Least recently used first."""
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def make_room(self, nbytes: int) -> bool:
+        """Evict until one more entry fits. If it cannot fit, evict nothing and return False."""
+        excess = self.used + nbytes - self.budget
+        extra = 0 if self.max_entries is None else len(self) + 1 - self.max_entries
+        victims: list[str] = []
+        for key, entry in self._entries.items():
+            if excess <= 0 and len(victims) >= extra:
+                break
+            if not entry.holds:
+                victims.append(key)
+                excess -= entry.nbytes
+        if excess > 0 or len(victims) < extra:
+            return False
+        for key in victims:
+            self._on_evict(key, self.remove(key))
+        return True
+
+    def add(self, key: str, value: V, nbytes: int) -> None:
+        """Call after `make_room` has returned True."""
+        self._entries[key] = _Entry(value, nbytes)
+        self.used += nbytes
+
+    def remove(self, key: str) -> V:
+        assert not self._entries[key].holds, "an entry in use cannot be removed"
+        entry = self._entries.pop(key)
+        self.used -= entry.nbytes
+        return entry.value
+
+    def holds(self, key: str) -> int:
+        return self._entries[key].holds
+
+    def hold(self, key: str) -> None:
+        self._entries[key].holds += 1
+
+    def release(self, key: str) -> None:
+        assert self._entries[key].holds, "released more often than held"
+        self._entries[key].holds -= 1
+        self._entries.move_to_end(key)

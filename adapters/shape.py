@@ -1,0 +1,86 @@
+"""The base model as an adapter must fit it. Importing this loads no torch."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+from msgspec import Struct
+
+EMBEDDING = "model.embed_tokens"
+HEAD = "lm_head"
+FINAL_NORM = "model.norm"
+
+
+class ModelShape(Struct, frozen=True):
+    """The sizes of a Llama-style decoder."""
+
+    model_type: str
+    layers: int
+    hidden: int
+    intermediate: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocab: int
+    tied: bool
+    biased: frozenset[str]
+    """The projections that have a bias, such as `self_attn.q_proj`."""
+    qk_norm: bool
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> Self:
+        """From a transformers config's `to_dict()`, which has the family's defaults filled in."""
+        family, heads = config["model_type"], config["num_attention_heads"]
+        biased = set()
+        if family == "qwen2":
+            biased |= {f"self_attn.{p}_proj" for p in "qkv"}
+        elif family != "mistral" and config.get("attention_bias"):
+            biased |= {f"self_attn.{p}_proj" for p in "qkvo"}
+        if family == "llama" and config.get("mlp_bias"):
+            biased |= {f"mlp.{p}_proj" for p in ("gate", "up", "down")}
+        return cls(
+            model_type=family,
+            layers=config["num_hidden_layers"],
+            hidden=config["hidden_size"],
+            intermediate=config["intermediate_size"],
+            heads=heads,
+            kv_heads=config.get("num_key_value_heads") or heads,
+            head_dim=config.get("head_dim") or config["hidden_size"] // heads,
+            vocab=config["vocab_size"],
+            tied=bool(config.get("tie_word_embeddings")),
+            biased=frozenset(biased),
+            qk_norm=family == "qwen3",
+        )
+
+    @property
+    def projections(self) -> dict[str, tuple[int, int]]:
+        """(outputs, inputs) of each linear module in a layer."""
+        q, kv = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        return {
+            "self_attn.q_proj": (q, self.hidden),
+            "self_attn.k_proj": (kv, self.hidden),
+            "self_attn.v_proj": (kv, self.hidden),
+            "self_attn.o_proj": (self.hidden, q),
+            "mlp.gate_proj": (self.intermediate, self.hidden),
+            "mlp.up_proj": (self.intermediate, self.hidden),
+            "mlp.down_proj": (self.hidden, self.intermediate),
+        }
+
+    @property
+    def norms(self) -> dict[str, int]:
+        """The width of each norm in a layer."""
+        norms = dict.fromkeys(("input_layernorm", "post_attention_layernorm"), self.hidden)
+        if self.qk_norm:
+            norms |= dict.fromkeys(("self_attn.q_norm", "self_attn.k_norm"), self.head_dim)
+        return norms
+
+    def parameters(self) -> dict[str, tuple[int, ...]]:
+        """Every parameter's shape by its full name. The head is listed even when it is tied."""
+        layer: dict[str, tuple[int, ...]] = {f"{n}.weight": s for n, s in self.projections.items()}
+        layer |= {f"{name}.bias": self.projections[name][:1] for name in sorted(self.biased)}
+        layer |= {f"{name}.weight": (width,) for name, width in self.norms.items()}
+        return {
+            f"{EMBEDDING}.weight": (self.vocab, self.hidden),
+            **{f"model.layers.{i}.{n}": s for i in range(self.layers) for n, s in layer.items()},
+            f"{FINAL_NORM}.weight": (self.hidden,),
+            f"{HEAD}.weight": (self.vocab, self.hidden),
+        }

@@ -1,0 +1,1 @@
+"""HTTP and text. Nothing here touches a tensor while serving."""

@@ -1,0 +1,1 @@
+"""Tokens in, tokens out. Nothing here knows about HTTP or text."""

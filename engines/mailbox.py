@@ -1,0 +1,56 @@
+"""The `Generation` that both engines hand out: they post to it, and the front end reads."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+
+from engines.protocol import Delta, Summary
+
+
+class Mailbox:
+    """Holds at most what its request generates, however slowly it is read."""
+
+    def __init__(self, stop: Callable[[int], None], cancel: Callable[[], None]) -> None:
+        self.summary = Summary()
+        self._stop = stop
+        self._cancel = cancel
+        self._deltas: list[Delta] = []
+        self._error: Exception | None = None
+        self._ended = False
+        self._news = asyncio.Event()
+
+    def post(self, delta: Delta) -> None:
+        self._deltas.append(delta)
+        self._news.set()
+
+    def finish(self, summary: Summary) -> None:
+        self.summary = summary
+        self._end()
+
+    def fail(self, error: Exception) -> None:
+        if not self._ended:
+            self._error = error
+            self._end()
+
+    async def __aiter__(self) -> AsyncIterator[list[Delta]]:
+        while self._deltas or not self._ended:
+            if self._deltas:
+                deltas, self._deltas = self._deltas, []
+                yield deltas
+            else:
+                self._news.clear()
+                await self._news.wait()
+        if self._error:
+            raise self._error
+
+    def stop(self, choice: int) -> None:
+        if not self._ended:
+            self._stop(choice)
+
+    def close(self) -> None:
+        if not self._ended:
+            self._end()
+            self._cancel()
+
+    def _end(self) -> None:
+        self._ended = True
+        self._news.set()

@@ -1,0 +1,41 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.support.models import make_adapter, make_model
+from tests.support.server import Server
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+    torch.set_num_threads(1)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return make_model(tmp_path_factory.mktemp("tiny-model"))
+
+
+@pytest.fixture(scope="session")
+def tiny_adapters(tiny_model, tmp_path_factory):
+    """A folder of three adapters for `tiny_model`. Copy it before changing it."""
+    folder = tmp_path_factory.mktemp("tiny-adapters")
+    for name, rank in {"red": 4, "green": 8, "blue": 20}.items():
+        make_adapter(tiny_model, folder / name, seed=rank, r=rank, lora_alpha=2 * rank)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def server(tiny_model, tiny_adapters):
+    """Shared by every test that leaves it as it found it."""
+    with Server(tiny_model, "--adapters", tiny_adapters) as running:
+        yield running

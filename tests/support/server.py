@@ -1,0 +1,96 @@
+"""A real `loraplex serve` process on a free loopback port."""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+ROOT = Path(__file__).parents[2]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+class Server:
+    """Serves `model` as `base`, in float32 on the CPU unless `flags` say otherwise."""
+
+    def __init__(self, model, *flags, api_key=None, env=None, port=None):
+        self.port = port or free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self._folder = tempfile.TemporaryDirectory()
+        self._log = Path(self._folder.name, "log")
+        command = [sys.executable, "-m", "app", "serve", model, "--port", self.port]
+        command += ["--served-model-name", "base", "--device", "cpu", "--dtype", "float32"]
+        command += ["--drain-delay", 0, *(["--api-key", api_key] if api_key else []), *flags]
+        with self._log.open("wb") as log:
+            self.process = subprocess.Popen(
+                [str(word) for word in command],
+                cwd=ROOT,
+                env=os.environ | {"OMP_NUM_THREADS": "1"} | (env or {}),
+                stdout=log,
+                stderr=log,
+            )
+        headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=120)
+        self.openai = openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key=api_key or "none", max_retries=0
+        )
+
+    @property
+    def log(self):
+        return self._log.read_text(errors="replace")
+
+    def wait_ready(self, timeout=300):
+        deadline = time.monotonic() + timeout
+        while self.process.poll() is None and time.monotonic() < deadline:
+            try:
+                if self.http.get("/health").status_code == 200:
+                    return self
+            except httpx.TransportError:
+                pass
+            time.sleep(0.1)
+        log = self.log
+        self.stop()
+        raise AssertionError(f"the server did not become ready:\n{log}")
+
+    def metric(self, name, **labels):
+        """The sum of the samples that have this name and these labels."""
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = [sample for family in families for sample in family.samples]
+        return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
+
+    def stop(self):
+        self.http.close()
+        self.openai.close()
+        self.process.terminate()
+        try:
+            self.process.wait(30)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+        self._folder.cleanup()
+
+    def __enter__(self):
+        return self.wait_ready()
+
+    def __exit__(self, *_):
+        self.stop()
+
+
+def eventually(condition, timeout=30):
+    """Poll until `condition()` is truthy, and return its value."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return value
