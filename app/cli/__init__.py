@@ -1,0 +1,1 @@
+"""The `loraplex` command: one file a subcommand, each importing heavy libraries only when run."""

@@ -1,0 +1,35 @@
+"""What the commands that take a URL share."""
+
+from typing import Annotated
+from urllib.parse import urlsplit
+
+import typer
+
+from adapters.errors import LoraplexError
+
+Url = Annotated[
+    str, typer.Argument(metavar="URL", help="The server's address, with or without /v1.")
+]
+ApiKey = Annotated[
+    str | None,
+    typer.Option(
+        "--api-key", envvar="LORAPLEX_API_KEY", metavar="KEY", help="The server's bearer key."
+    ),
+]
+
+
+def server_root(url: str) -> str:
+    """`host:8000/v1/` becomes `http://host:8000`."""
+    root = url if "://" in url else f"http://{url}"
+    try:
+        parts = urlsplit(root)
+        valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid:
+        raise LoraplexError(f"{url!r} is not a server's URL, such as http://127.0.0.1:8000.")
+    return root.rstrip("/").removesuffix("/v1")
+
+
+def auth_headers(api_key: str | None) -> dict[str, str]:
+    return {"Authorization": f"Bearer {api_key.strip()}"} if api_key else {}

@@ -1,0 +1,90 @@
+"""`loraplex serve`: flags built from `Settings`, and the one place that names an engine."""
+
+import inspect
+import logging
+from functools import partial
+from typing import Annotated, Any, Literal, cast, get_args, get_origin
+
+import typer
+from pydantic.fields import FieldInfo
+
+from adapters.errors import LoraplexError
+from app.logs import configure_logs
+from app.settings import Settings, flag_name
+from engines.protocol import Engine, EngineConfig, Listener
+
+log = logging.getLogger("loraplex")
+
+
+def serve(**flags: Any) -> None:
+    """Serve a base model and its LoRA adapters over the OpenAI API.
+
+    Each flag is also a variable, such as LORAPLEX_ADMIN_KEY for --admin-key. The flag wins.
+    """
+    configure_logs()
+    settings = Settings.from_flags(**{k: v for k, v in flags.items() if v not in (None, [])})
+    configure_logs(settings.log_format, settings.log_level)
+
+    from app.process import bind, run
+    from app.server import Server
+
+    try:
+        listener = bind(settings.host, settings.port)
+        run(Server(settings, partial(make_engine, settings.engine)), listener)
+    except LoraplexError as error:
+        if settings.log_format == "text":
+            raise
+        log.error("%s", error)
+        raise typer.Exit(1) from None
+
+
+def make_engine(choice: str, config: EngineConfig, listener: Listener) -> Engine:
+    from engines import trtllm
+
+    if choice != "auto":
+        reason = f"--engine {choice}"
+    elif config.device == "cpu":
+        choice, reason = "native", "--device cpu"
+    elif trtllm.is_available():
+        choice, reason = "trtllm", "TensorRT-LLM is installed and a GPU is visible"
+    else:
+        choice, reason = "native", "TensorRT-LLM is not installed or no GPU is visible"
+    log.info("Starting the %s engine (%s)", choice, reason)
+    if choice == "trtllm":
+        from engines.trtllm.engine import TrtllmEngine
+
+        return TrtllmEngine(config, listener)
+    from engines.native.client import NativeEngine
+
+    return NativeEngine(config, listener)
+
+
+def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
+    """Typer only collects text, with None for a flag left out. `Settings` parses and checks it."""
+    kind: Any = str
+    if name == "model":
+        option = typer.Argument(metavar="MODEL", help=field.description, show_default=False)
+    else:
+        extra = cast(dict[str, Any], field.json_schema_extra)
+        flag, text, metavar = flag_name(name), field.description, extra["metavar"]
+        if field.annotation is bool:
+            kind, flag = bool, f"{flag}/--no-{flag[2:]}"
+            text = f"{text} Default: {'on' if field.default else 'off'}."
+        elif get_origin(field.annotation) is list:
+            kind, text = list[str], f"{text} Repeatable."
+        elif field.default is not None:
+            text = f"{text} Default: {field.default}."
+        if get_origin(field.annotation) is Literal:
+            text, metavar = f"{', '.join(get_args(field.annotation))}: {text}", "CHOICE"
+        option = typer.Option(
+            flag, help=text, metavar=metavar, rich_help_panel=extra["group"], show_default=False
+        )
+    annotation = Annotated[kind | None, option]
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+    )
+
+
+_parameters = [_parameter(name, field) for name, field in Settings.model_fields.items()]
+serve.__signature__ = inspect.Signature(_parameters)  # type: ignore[attr-defined]
+serve.__annotations__ = {parameter.name: parameter.annotation for parameter in _parameters}

@@ -1,0 +1,148 @@
+"""The server as an ASGI app that answers at once, and gains its routes when `start` returns.
+
+What imports transformers or torch is imported in a thread during `start`, so that health checks
+are answered meanwhile.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+from importlib import metadata
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fastapi import FastAPI
+from starlette.types import Receive, Scope, Send
+
+from adapters.errors import LoraplexError
+from app.api import errors, health
+from app.api.gate import Gate
+from app.lifecycle import Lifecycle
+from app.metrics import Metrics
+from app.settings import Settings
+from app.traffic import Traffic
+from engines.checkpoint import resolve_checkpoint
+from engines.protocol import Engine, EngineConfig, Event, Listener, Progress, StartupError
+
+if TYPE_CHECKING:
+    from app.catalog import Catalog
+    from app.generation.tokenizer import Tokenizer
+    from app.service import Service
+
+EngineFactory = Callable[[EngineConfig, Listener], Engine]
+
+log = logging.getLogger("loraplex")
+
+
+class Server:
+    def __init__(self, settings: Settings, make_engine: EngineFactory) -> None:
+        """`make_engine` is called in a thread, so it may import what it needs."""
+        self.settings = settings
+        self.lifecycle = Lifecycle()
+        self._make_engine = make_engine
+        self._metrics = Metrics(settings.served_model_name or settings.model)
+        self._catalog: Catalog | None = None
+        self._cleanup = AsyncExitStack()
+        self._gate = Gate(self._waiting_room(), settings, self.lifecycle, self._metrics)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._gate(scope, receive, send)
+
+    async def start(self) -> "Service":
+        """Return when ready, or raise a `LoraplexError`. Call `close` in either case."""
+        settings = self.settings
+        log.info("Opening the model %s", settings.model)
+        folder = await asyncio.to_thread(
+            resolve_checkpoint, settings.model, trust_remote_code=settings.trust_remote_code
+        )
+        log.info("Loading the tokenizer")
+        tokenizer = await asyncio.to_thread(_load_tokenizer, folder, settings)
+        config = engine_config(settings, folder, tokenizer)
+        engine = await asyncio.to_thread(self._make_engine, config, self._on_event)
+        self._cleanup.push_async_callback(engine.close)
+        # The routes are imported while the engine loads its weights.
+        app, _ = await asyncio.gather(asyncio.to_thread(self._full_app), engine.start())
+
+        from app.catalog import Catalog
+        from app.service import Service
+
+        self._catalog = catalog = Catalog(settings, engine)
+        self._cleanup.push_async_callback(catalog.close)
+        await catalog.start()
+        traffic = Traffic(settings, self._metrics, self.lifecycle)
+        app.state.service = service = Service(
+            settings, engine, tokenizer, catalog, traffic, self._metrics, self.lifecycle
+        )
+        self._gate.app = app
+        self.lifecycle.enter("ready")
+        return service
+
+    async def close(self) -> None:
+        """Fail what is running and free the engine."""
+        self.lifecycle.enter("stopping")
+        await self._cleanup.aclose()
+
+    def _on_event(self, event: Event) -> None:
+        if isinstance(event, Progress):
+            log.info("%s", event.message)
+        self._metrics.on_event(event)
+        if self._catalog:
+            self._catalog.on_event(event)
+
+    def _bare_app(self, **options: Any) -> FastAPI:
+        app = FastAPI(title="loraplex", version=version(), redoc_url=None, **options)
+        app.state.lifecycle = self.lifecycle
+        errors.install(app)
+        return app
+
+    def _waiting_room(self) -> FastAPI:
+        async def refuse(scope: Scope, receive: Receive, send: Send) -> None:
+            refusal = self.lifecycle.refusal()
+            assert refusal, "the full app takes over before the server is ready"
+            raise refusal
+
+        app = self._bare_app(openapi_url=None)
+        app.include_router(health.router)
+        app.mount("/", refuse)
+        return app
+
+    def _full_app(self) -> FastAPI:
+        from app.api import adapters, dashboard, metrics
+        from app.api.routers import GENERATION_ROUTERS
+
+        app = self._bare_app()
+        operations = (health.router, metrics.router, dashboard.router)
+        for router in (*GENERATION_ROUTERS, adapters.router, *operations):
+            app.include_router(router)
+        return app
+
+
+def engine_config(settings: Settings, folder: Path, tokenizer: "Tokenizer") -> EngineConfig:
+    """A setting reaches the engine by having the same name on both sides."""
+    shared = set(EngineConfig.__struct_fields__) - {"model"}
+    return EngineConfig(
+        model=str(folder),
+        eos_token_ids=tokenizer.eos_token_ids,
+        unknown_token_ids=tokenizer.unknown_token_ids,
+        options=settings.engine_options,
+        **settings.model_dump(include=shared),
+    )
+
+
+def version() -> str:
+    try:
+        return metadata.version("loraplex")
+    except metadata.PackageNotFoundError:  # Run from a checkout that is not installed.
+        return "unknown"
+
+
+def _load_tokenizer(folder: Path, settings: Settings) -> "Tokenizer":
+    from app.generation.tokenizer import Tokenizer
+
+    try:
+        return Tokenizer(folder, settings.trust_remote_code)
+    except LoraplexError:
+        raise
+    except Exception as error:  # transformers raises every kind for a damaged folder.
+        raise StartupError(f"Cannot read the tokenizer of {settings.model}: {error}") from error

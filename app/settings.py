@@ -1,0 +1,209 @@
+"""Every setting of `loraplex serve`, declared once: the flags and their help are built from this."""
+
+import json
+import logging
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, ByteSize, Field, TypeAdapter, ValidationError, field_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from adapters.errors import LoraplexError
+
+ENV_PREFIX = "LORAPLEX_"
+
+log = logging.getLogger("loraplex")
+
+
+def _parse_size(value: object) -> int:
+    if isinstance(value, str):
+        value = re.sub(r"i$", "iB", value.strip())  # Kubernetes writes 8Gi.
+    try:
+        return int(TypeAdapter(ByteSize).validate_python(value))
+    except ValidationError:
+        raise ValueError(f"{value!r} is not a size such as 8GiB or 512MB") from None
+
+
+Size = Annotated[int, BeforeValidator(_parse_size)]
+
+
+def _flag(default: Any, group: str, metavar: str | None, text: str, **checks: Any) -> Any:
+    extra = {"group": group, "metavar": metavar}
+    return Field(default, description=text, json_schema_extra=extra, **checks)
+
+
+class Settings(BaseSettings):
+    """Arguments win over `LORAPLEX_*` variables. None leaves the choice to the engine."""
+
+    model_config = SettingsConfigDict(
+        env_prefix=ENV_PREFIX,
+        env_ignore_empty=True,
+        enable_decoding=False,
+        allow_inf_nan=False,
+        frozen=True,
+    )
+
+    model: str = Field(min_length=1, description="A Hugging Face model id, or a folder.")
+    served_model_name: str | None = _flag(
+        None, "Model", "NAME", "The base model's name in requests. Default: MODEL as typed."
+    )
+    engine: Literal["auto", "trtllm", "native"] = _flag(
+        "auto", "Model", None, "auto takes TensorRT-LLM if it is installed and a GPU is visible."
+    )
+    device: Literal["auto", "cuda", "cpu"] = _flag(
+        "auto", "Model", None, "auto takes a GPU if one is visible."
+    )
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = _flag(
+        "auto", "Model", None, "auto takes the checkpoint's on a GPU and the fastest on the CPU."
+    )
+    trust_remote_code: bool = _flag(
+        False, "Model", None, "Run code that ships with the tokenizer or a TensorRT-LLM model."
+    )
+    deterministic: bool = _flag(
+        False, "Model", None, "Give bit-equal results whatever shares the batch."
+    )
+
+    adapters: list[Path] = _flag(
+        [], "Adapters", "DIR", "Serve each subfolder under its name, and watch for changes."
+    )
+    adapter: list[str] = _flag(
+        [], "Adapters", "NAME=PATH", "Serve one folder or Hub id, checked at start."
+    )
+    pin: list[str] = _flag([], "Adapters", "NAME", "Load this adapter at start; never evict it.")
+    adapter_memory: Size | None = _flag(
+        None, "Adapters", "SIZE", "Budget for adapters on the device, such as 8GiB.", gt=0
+    )
+    adapter_host_memory: Size | None = _flag(
+        None, "Adapters", "SIZE", "Budget for adapters in host memory.", ge=0
+    )
+    max_loras: int | None = _flag(
+        None, "Adapters", "N", "Most adapters on the device. Default: all that fit.", gt=0
+    )
+
+    max_model_len: int | None = _flag(
+        None, "Batching", "N", "Most tokens in a prompt and its completion together.", gt=1
+    )
+    max_num_seqs: int | None = _flag(
+        None, "Batching", "N", "Most sequences in one forward pass.", gt=0
+    )
+    max_num_batched_tokens: int | None = _flag(
+        None, "Batching", "N", "Most tokens in one forward pass.", gt=0
+    )
+    gpu_memory_utilization: float = _flag(
+        0.9, "Batching", "SHARE", "The share of the GPU's memory to use.", gt=0, le=1
+    )
+    kv_cache_memory: Size | None = _flag(
+        None, "Batching", "SIZE", "Size of the KV cache. Default: from the free memory.", gt=0
+    )
+    max_queue: int = _flag(
+        2048, "Batching", "N", "Most requests awaiting their first token; more get 429.", gt=0
+    )
+    max_queue_per_adapter: int | None = _flag(
+        None, "Batching", "N", "The same for one adapter. Default: half of --max-queue.", gt=0
+    )
+
+    tensor_parallel_size: int = _flag(1, "TensorRT-LLM", "N", "GPUs that share each layer.", gt=0)
+    pipeline_parallel_size: int = _flag(1, "TensorRT-LLM", "N", "Pipeline stages.", gt=0)
+    engine_option: list[str] = _flag(
+        [], "TensorRT-LLM", "KEY=VALUE", "An argument of its LLM class; VALUE is JSON or text."
+    )
+
+    host: str = _flag("127.0.0.1", "Server", "ADDRESS", "0.0.0.0 listens on every interface.")
+    port: int = _flag(8000, "Server", "PORT", "0 takes any free port.", ge=0, le=65535)
+    api_key: str | None = _flag(
+        None, "Server", "KEY", "Bearer key for everything but health checks.", repr=False
+    )
+    admin_key: str | None = _flag(
+        None, "Server", "KEY", "Bearer key that enables loading and unloading.", repr=False
+    )
+    drain_delay: float = _flag(
+        2.0, "Server", "SECONDS", "How long new requests are accepted after SIGTERM.", ge=0
+    )
+    drain_timeout: float = _flag(
+        60.0, "Server", "SECONDS", "How long running requests then have to finish.", ge=0
+    )
+    stall_timeout: float = _flag(
+        120.0, "Server", "SECONDS", "An engine with work and no progress is then dead.", gt=0
+    )
+    keep_alive: int = _flag(
+        650, "Server", "SECONDS", "How long an idle connection stays open.", gt=0
+    )
+    log_format: Literal["text", "json"] = _flag(
+        "text", "Server", None, "json writes one object a line."
+    )
+    log_level: Literal["debug", "info", "warning", "error"] = _flag(
+        "info", "Server", None, "debug also logs health checks and scrapes."
+    )
+    log_requests: bool = _flag(True, "Server", None, "Log one line for each request.")
+
+    @classmethod
+    def from_flags(cls, **flags: Any) -> Self:
+        """From the flags that were given, with each fault reported under its flag's name."""
+        try:
+            return cls(**flags)
+        except ValidationError as error:
+            faults = []
+            for fault in error.errors():
+                field = str(fault["loc"][0])
+                if field == "model":
+                    faults.append("name a model: loraplex serve MODEL")
+                    continue
+                source = flag_name(field) if field in flags else variable_name(field)
+                faults.append(f"{source}: {fault['msg'].removeprefix('Value error, ')}")
+            raise LoraplexError("; ".join(faults)) from None
+
+    @property
+    def engine_options(self) -> dict[str, Any]:
+        options: dict[str, Any] = {}
+        for option in self.engine_option:
+            key, _, options[key] = option.partition("=")
+            with suppress(ValueError):
+                options[key] = json.loads(options[key])
+        return options
+
+    @field_validator("adapters", "adapter", "pin", "engine_option", mode="before")
+    @classmethod
+    def _split_variable(cls, value: object) -> object:
+        """A variable holds a list as `a,b`, or as a JSON array if an item has a comma."""
+        if not isinstance(value, str):
+            return value
+        if value.lstrip().startswith("["):
+            return json.loads(value)
+        return [item.strip() for item in value.split(",") if item.strip()]
+
+    @field_validator("adapter", "engine_option")
+    @classmethod
+    def _check_pairs(cls, pairs: list[str]) -> list[str]:
+        for pair in pairs:
+            if not all(pair.partition("=")):
+                raise ValueError(f"{pair!r} needs a name, then '=', then a value")
+        return pairs
+
+    @field_validator("api_key", "admin_key")
+    @classmethod
+    def _check_key(cls, key: str | None) -> str | None:
+        # A key read from a file usually ends with a newline, which no header can carry.
+        if key is not None and not re.fullmatch(r"[ -~]+", key := key.strip()):
+            raise ValueError("a key is one or more printable ASCII characters")
+        return key
+
+    @field_validator("port", mode="before")
+    @classmethod
+    def _ignore_service_link(cls, value: object) -> object:
+        if isinstance(value, str) and value.startswith("tcp://"):
+            log.warning(
+                "Ignoring LORAPLEX_PORT=%s, which Kubernetes sets for a Service named loraplex",
+                value,
+            )
+            return cls.model_fields["port"].default
+        return value
+
+
+def flag_name(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+def variable_name(field: str) -> str:
+    return ENV_PREFIX + field.upper()
