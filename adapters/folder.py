@@ -1,0 +1,145 @@
+"""Which files make a folder an adapter, and which version they are. Loads no torch."""
+
+import json
+import os
+import stat
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import xxhash
+
+from adapters.errors import AdapterError
+from adapters.identity import AdapterRef
+
+PEFT_CONFIG = "adapter_config.json"
+SAFETENSORS = "adapter_model.safetensors"
+PICKLE = "adapter_model.bin"
+NPY_CONFIG = "model.lora_config.npy"
+NPY_WEIGHTS = "model.lora_weights.npy"
+TOKENIZER = "tokenizer.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+ADDED_TOKENS = "added_tokens.json"
+FILES = (
+    *(PEFT_CONFIG, SAFETENSORS, PICKLE, NPY_CONFIG, NPY_WEIGHTS),
+    *(TOKENIZER, TOKENIZER_CONFIG, ADDED_TOKENS, "chat_template.jinja", "chat_template.json"),
+)
+"""Everything that can change an answer. Logs, model cards and optimiser states cannot."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    format: Literal["peft", "triton-npy"]
+    config: Path
+    weights: Path
+
+
+def stamp(name: str, folder: str | Path) -> tuple[AdapterRef, float]:
+    """The folder's present version, and when its files last changed. Opens none of them.
+
+    The change time catches what the modification time misses: `cp -p` and `rsync -t` set that back.
+    The name is part of the version, so that two names for one folder are unloaded separately.
+    """
+    seen: list[object] = [name, str(folder)]
+    changed = 0.0
+    for file in FILES:
+        try:
+            info = os.stat(f"{folder}/{file}")  # noqa: PTH116 (Path would triple the cost)
+        except OSError:
+            continue
+        seen += file, info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns
+        changed = max(changed, info.st_ctime)
+    return AdapterRef(name, str(folder), xxhash.xxh3_64_hexdigest(ascii(seen).encode())), changed
+
+
+def ref_of(name: str, folder: str | Path) -> AdapterRef:
+    return stamp(name, folder)[0]
+
+
+def find_layout(folder: Path) -> Layout:
+    """Choose the files as PEFT does, and refuse those that only stand in for the real ones."""
+    try:
+        present = {path.name for path in folder.iterdir()}
+    except NotADirectoryError:
+        raise AdapterError(f"{folder} is a file; give the folder that holds it.") from None
+    except OSError as error:
+        raise AdapterError(f"The folder {folder} cannot be read: {error.strerror}.") from None
+    if weights := next((file for file in (SAFETENSORS, PICKLE) if file in present), None):
+        layout = Layout("peft", folder / PEFT_CONFIG, folder / weights)
+    elif present & {NPY_CONFIG, NPY_WEIGHTS}:
+        layout = Layout("triton-npy", folder / NPY_CONFIG, folder / NPY_WEIGHTS)
+    else:
+        raise AdapterError(_why_no_weights(folder, present))
+    for file in (layout.config, layout.weights):
+        if file.name not in present:
+            raise AdapterError(
+                f"{file.name} is missing; the folder holds {_some(present)}. "
+                "Add the file under that name, or wait for the copy to end."
+            )
+        _check_file(file)
+    return layout
+
+
+def read_json(file: Path) -> Any:
+    """Only ASCII parts of these files matter, so a legacy code page reads the same as UTF-8."""
+    try:
+        data = file.read_bytes()
+        return json.loads(data.decode(json.detect_encoding(data), errors="replace"))
+    except OSError as error:
+        raise AdapterError(f"{file.name} cannot be read: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise AdapterError(
+            f"{file.name} is not valid JSON ({error}). Correct it, or copy it again."
+        ) from None
+
+
+def _check_file(file: Path) -> None:
+    try:
+        # Opening a pipe would block for ever.
+        if not stat.S_ISREG(file.stat().st_mode):
+            raise AdapterError(f"{file.name} is not a regular file. Copy the adapter again.")
+        with file.open("rb") as stream:
+            start = stream.read(64).lower()
+    except OSError as error:
+        if isinstance(error, FileNotFoundError) and file.is_symlink():
+            raise AdapterError(
+                f"{file.name} is a link to a file that does not exist. Folders in the Hugging Face "
+                "cache hold links: copy them with `cp -rL`."
+            ) from None
+        raise AdapterError(
+            f"{file.name} cannot be read: {error.strerror}. The server's user needs to read it."
+        ) from None
+    if not start:
+        raise AdapterError(f"{file.name} is empty. Wait for the copy to end, or copy it again.")
+    if start.startswith(b"version https://git-lfs"):
+        raise AdapterError(
+            f"{file.name} is a Git LFS pointer, not the file. Run `git lfs pull` in the clone."
+        )
+    if start.lstrip().startswith((b"<!doctype html", b"<html")):
+        raise AdapterError(
+            f"{file.name} is a web page, not the file. Download it with `hf download`, or from "
+            "the /resolve/ address instead of /blob/."
+        )
+
+
+def _why_no_weights(folder: Path, present: set[str]) -> str:
+    if nested := {config.parent.name for config in folder.glob(f"*/{PEFT_CONFIG}")}:
+        return (
+            f"The folder holds no adapter itself, but has some one level down: {_some(nested)}. "
+            "Move up the files of the one that you want, or name that subfolder."
+        )
+    if "config.json" in present and PEFT_CONFIG not in present:
+        return (
+            "The folder holds a whole model (config.json), not an adapter. Serve it as the model, "
+            "or save the adapter with save_pretrained before merging."
+        )
+    return (
+        f"The folder has no {SAFETENSORS}, {PICKLE} or {NPY_WEIGHTS}; it holds {_some(present)}. "
+        "Wait for the copy to end, or save the adapter with PEFT's save_pretrained. Archives, "
+        "GGUF and MLX files are not read."
+    )
+
+
+def _some(names: set[str]) -> str:
+    shown = ", ".join(repr(name) for name in sorted(names)[:8]) or "nothing"
+    return f"{shown} and {len(names) - 8} more" if len(names) > 8 else shown

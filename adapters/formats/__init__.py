@@ -1,0 +1,38 @@
+"""Read a folder into an `Adapter`, or refuse it with the reason. Everything here blocks."""
+
+from pathlib import Path
+
+from adapters.adapter import Adapter
+from adapters.errors import AdapterChangedError, AdapterError
+from adapters.folder import find_layout, ref_of
+from adapters.formats.peft import read_peft
+from adapters.formats.triton_npy import read_triton_npy
+from adapters.identity import AdapterRef
+from adapters.shape import ModelShape
+
+
+def read_adapter(path: Path, shape: ModelShape) -> Adapter:
+    """The tensors own their memory, so the files may change afterwards."""
+    layout = find_layout(path)
+    read = read_peft if layout.format == "peft" else read_triton_npy
+    return read(layout, shape)
+
+
+def read_version(ref: AdapterRef, shape: ModelShape) -> Adapter:
+    """Like `read_adapter`, but only if the files are `ref.version` before and after."""
+    _require_version(ref)
+    try:
+        adapter = read_adapter(Path(ref.path), shape)
+    except AdapterError:
+        _require_version(ref)
+        raise
+    _require_version(ref)
+    return adapter
+
+
+def _require_version(ref: AdapterRef) -> None:
+    if ref_of(ref.name, ref.path) != ref:
+        raise AdapterChangedError(
+            f"The files of adapter {ref.name!r} changed before they were read. "
+            "Send the request again once the copy has ended."
+        )

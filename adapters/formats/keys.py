@@ -1,0 +1,50 @@
+"""What a tensor's name in a PEFT file means, however the trainer spelled it."""
+
+import re
+from typing import Literal, NamedTuple
+
+from adapters.shape import HEAD
+
+Role = Literal[
+    "a", "b", "embedding_a", "embedding_b", "magnitude", "lora_bias",  # a low-rank update
+    "parameter", "base", "copy",  # a whole parameter: not said whose, the model's, a trained copy's
+    "token_rows", "training",
+]  # fmt: skip
+
+# torch.compile, FSDP and activation checkpointing put these anywhere in a name.
+_WRAPPERS = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+# PEFT, DistributedDataParallel, TRL's value-head wrapper and multimodal shells put these in front.
+_PREFIX = re.compile(r"((base_model|model|module|pretrained_model|language_model)\.)*")
+_NAME = r"(?:\.[^.]+)??"  # The adapter's name, where it was left in.
+_PARAMETER = r"\.(?P<parameter>weight|bias)"
+_ENDINGS: dict[Role, str] = {
+    "a": rf"\.lora_A{_NAME}\.weight",
+    "b": rf"\.lora_B{_NAME}\.weight",
+    "lora_bias": rf"\.lora_B{_NAME}\.bias",
+    "embedding_a": rf"\.lora_embedding_A{_NAME}",
+    "embedding_b": rf"\.lora_embedding_B{_NAME}",
+    "magnitude": rf"\.lora_magnitude_vector{_NAME}(?:\.weight)?",
+    "token_rows": rf"\.token_adapter\.trainable_tokens_delta{_NAME}",
+    "training": r"\.lora_(?:velora_embed|monteclora_sampler)\b.*",
+    "base": rf"\.(?:token_adapter\.base_layer|base_layer|original_module){_PARAMETER}",
+    "copy": rf"\.modules_to_save{_NAME}{_PARAMETER}",
+    "parameter": _PARAMETER,
+}
+_PATTERNS = {role: re.compile(f"{ending}$") for role, ending in _ENDINGS.items()}
+
+
+class Key(NamedTuple):
+    module: str
+    """The base model's name for it, if it has such a module."""
+    role: Role
+    parameter: str = "weight"
+
+
+def parse_key(key: str) -> Key | None:
+    name = _WRAPPERS.sub("", key)
+    for role, pattern in _PATTERNS.items():
+        if found := pattern.search(name):
+            module = _PREFIX.sub("", name[: found.start()], count=1)
+            module = module if module == HEAD else f"model.{module}"
+            return Key(module, role, found.groupdict().get("parameter", "weight"))
+    return None

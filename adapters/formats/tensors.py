@@ -1,0 +1,135 @@
+"""Weight files to named tensors that are finite, floating-point and their own memory."""
+
+import math
+import pickle
+import sys
+from pathlib import Path
+from typing import Annotated, BinaryIO
+
+import msgspec
+import torch
+from torch import Tensor
+
+from adapters.errors import AdapterError
+from adapters.folder import PICKLE
+
+_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_COPY_AGAIN = "Wait for the copy to end, or copy it again."
+_Size = Annotated[int, msgspec.Meta(ge=0, le=sys.maxsize)]
+
+
+class _Stored(msgspec.Struct):
+    dtype: str
+    shape: list[_Size]
+    data_offsets: tuple[_Size, _Size]
+
+
+def read_tensors(file: Path) -> dict[str, Tensor]:
+    try:
+        with file.open("rb") as stream:
+            read = _read_pickle if file.name == PICKLE else _read_safetensors
+            tensors = read(stream, file)
+    except OSError as error:
+        raise AdapterError(f"{file.name} cannot be read: {error.strerror}.") from None
+    if not tensors:
+        raise AdapterError(
+            f"{file.name} holds no tensors. Trainers write such a file when the state dict was "
+            "filtered twice or not gathered; save the adapter again from a checkpoint."
+        )
+    return {key: checked(tensor, f"{file.name}: tensor {key!r}") for key, tensor in tensors.items()}
+
+
+def checked(tensor: Tensor, label: str) -> Tensor:
+    """`tensor` in a dtype that the engines take, or an error that begins with `label`."""
+    if tensor.dtype not in _DTYPES.values():
+        raise _wrong_dtype(label, str(tensor.dtype))
+    if not tensor.numel():
+        raise AdapterError(
+            f"{label} is empty. DeepSpeed ZeRO-3 and FSDP write such tensors unless the weights "
+            "are gathered before saving; gather them and save again."
+        )
+    if tensor.dtype == torch.float64:
+        tensor = tensor.float()
+    # One pass and no temporary: a NaN or an infinity shows in the extremes.
+    if not all(math.isfinite(extreme) for extreme in tensor.aminmax()):
+        raise AdapterError(
+            f"{label} holds NaN or infinity, where finite numbers are expected. Training diverged "
+            "or overflowed float16; use an earlier checkpoint."
+        )
+    return tensor.contiguous()
+
+
+def _wrong_dtype(label: str, dtype: str) -> AdapterError:
+    return AdapterError(
+        f"{label} has dtype {dtype!r}, where float32, float16 or bfloat16 is expected. "
+        "Save the adapter unquantised, and without the base model's weights."
+    )
+
+
+def _read_safetensors(stream: BinaryIO, file: Path) -> dict[str, Tensor]:
+    # The safetensors library either maps the file, which kills the process with SIGBUS if someone
+    # overwrites it meanwhile, or copies it while holding the GIL, which stalls running requests.
+    size = file.stat().st_size
+    header_size = int.from_bytes(stream.read(8), "little")
+    try:
+        if 8 + header_size > size:
+            raise ValueError(f"its {size:,} bytes end inside the header")
+        header = msgspec.json.decode(stream.read(header_size), type=dict[str, object])
+        header.pop("__metadata__", None)
+        entries = msgspec.convert(header, dict[str, _Stored])
+    except (ValueError, RecursionError, msgspec.MsgspecError) as error:
+        raise AdapterError(
+            f"{file.name} is cut short or is not a safetensors file ({error}). {_COPY_AGAIN}"
+        ) from None
+
+    end = 0
+    for key, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
+        if entry.dtype not in _DTYPES:
+            raise _wrong_dtype(f"{file.name}: tensor {key!r}", entry.dtype)
+        start, end = end, end + math.prod(entry.shape) * _DTYPES[entry.dtype].itemsize
+        if entry.data_offsets != (start, end):
+            raise AdapterError(f"{file.name} is damaged at tensor {key!r}. Copy it again.")
+    if (expected := 8 + header_size + end) != size:
+        fault = "is cut short" if size < expected else "is damaged"
+        raise AdapterError(
+            f"{file.name} {fault}: it has {size:,} bytes, and its header promises {expected:,}. "
+            + _COPY_AGAIN
+        )
+
+    data = torch.empty(end, dtype=torch.uint8)
+    if stream.readinto(data.numpy()) != end:  # type: ignore[attr-defined]
+        raise AdapterError(f"{file.name} was cut short while it was read. {_COPY_AGAIN}")
+    return {key: _view(data, entry) for key, entry in entries.items()}
+
+
+def _view(data: Tensor, entry: _Stored) -> Tensor:
+    dtype, (start, end) = _DTYPES[entry.dtype], entry.data_offsets
+    if start == end:
+        return torch.empty(0, dtype=dtype)
+    raw = data[start:end].clone() if start % dtype.itemsize else data[start:end]
+    return raw.view(dtype).view(entry.shape)
+
+
+def _read_pickle(stream: BinaryIO, file: Path) -> dict[str, Tensor]:
+    try:
+        loaded = torch.load(stream, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise AdapterError(
+            f"{file.name} is damaged, or holds objects other than tensors, which could run code "
+            "when loaded. Save the adapter as safetensors."
+        ) from None
+    except Exception:  # A damaged archive raises nearly any type.
+        raise AdapterError(
+            f"{file.name} is cut short or is not a PyTorch file. {_COPY_AGAIN}"
+        ) from None
+    if not isinstance(loaded, dict) or not all(_is_weight(*item) for item in loaded.items()):
+        raise AdapterError(
+            f"{file.name} is not a mapping from names to tensors. "
+            "Save the adapter with PEFT's save_pretrained."
+        )
+    return {key: tensor.detach() for key, tensor in loaded.items()}
+
+
+def _is_weight(key: object, value: object) -> bool:
+    dense = isinstance(value, Tensor) and value.layout == torch.strided and not value.is_meta
+    return dense and isinstance(key, str)

@@ -1,0 +1,144 @@
+"""Triton Inference Server's pair of .npy files.
+
+Row i of the config is (module id, layer, rank) and perhaps a DoRA flag. Row i of the weights is A,
+then B with the scale already in it, then DoRA's magnitudes if flagged, then zeros. The files hold
+no sizes, so the zeros are the only sign that they fit this model.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from adapters.adapter import Adapter, LowRank
+from adapters.errors import AdapterError
+from adapters.folder import NPY_CONFIG, NPY_WEIGHTS, Layout
+from adapters.formats.digest import make_adapter
+from adapters.formats.tensors import checked
+from adapters.shape import ModelShape
+
+MODULES = {
+    0: ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    1: ("self_attn.q_proj",),
+    2: ("self_attn.k_proj",),
+    3: ("self_attn.v_proj",),
+    4: ("self_attn.o_proj",),
+    5: ("mlp.gate_proj",),  # TensorRT-LLM calls this one mlp_h_to_4h,
+    6: ("mlp.down_proj",),
+    7: ("mlp.up_proj",),  # and this one mlp_gate.
+}
+_OTHER_MODEL = "Serve the base model that the adapter was trained on."
+_CONVERT_AGAIN = "Convert the adapter again, or serve the PEFT folder that it was made from."
+
+
+def read_triton_npy(layout: Layout, shape: ModelShape) -> Adapter:
+    rows, weights = read_pair(layout)
+    low_rank: dict[str, LowRank] = {}
+    for index, (row, values) in enumerate(zip(rows, weights, strict=True)):
+        for module, update in _updates(index, row, values, shape).items():
+            if low_rank.setdefault(module, update) is not update:
+                raise AdapterError(f"{NPY_CONFIG}: row {index} repeats {module}. {_CONVERT_AGAIN}")
+    _refuse_divided_magnitudes([u.magnitude for u in low_rank.values() if u.magnitude is not None])
+    return make_adapter("triton-npy", low_rank, {}, {})
+
+
+def read_pair(layout: Layout) -> tuple[list[list[int]], Tensor]:
+    """The config's rows, each with four columns, and the weights as [rows, width]."""
+    config, weights = _load(layout.config), _load(layout.weights)
+    # Adding a column with np.append or np.hstack turns the integers into floats.
+    whole = config.dtype.kind in "iuf" and np.isfinite(config).all() and not (config % 1).any()
+    if not whole or config.shape[1] not in (3, 4):
+        raise AdapterError(
+            f"{NPY_CONFIG} is {config.dtype} with {config.shape[1]} columns, where whole numbers "
+            f"in 3 or 4 columns are expected. {_CONVERT_AGAIN}"
+        )
+    if len(config) != len(weights):
+        raise AdapterError(
+            f"{NPY_CONFIG} has {len(config)} rows and {NPY_WEIGHTS} has {len(weights)}, "
+            f"so they are not a pair. {_CONVERT_AGAIN}"
+        )
+    rows = [[*map(int, row), 0][:4] for row in config.tolist()]
+    for index, (module_id, layer, rank, dora) in enumerate(rows):
+        if module_id not in MODULES:
+            raise AdapterError(
+                f"{NPY_CONFIG}: row {index} has module id {module_id}, and the model has only 0 to "
+                f"7 (no cross attention, experts or fused gate_up_proj). {_OTHER_MODEL}"
+            )
+        if layer < 0 or rank < 1 or dora not in (0, 1):
+            raise AdapterError(
+                f"{NPY_CONFIG}: row {index} is {config[index].tolist()}, where a module id, a "
+                f"layer, a positive rank and a DoRA flag of 0 or 1 are expected. {_CONVERT_AGAIN}"
+            )
+    return rows, checked(_to_torch(weights), NPY_WEIGHTS)
+
+
+def _load(file: Path) -> NDArray[Any]:
+    try:
+        with file.open("rb") as stream:
+            array = np.lib.format.read_array(stream, allow_pickle=False)
+    except Exception as error:  # The header is parsed as Python, so damage raises many types.
+        raise AdapterError(
+            f"{file.name} is cut short or is not a plain .npy array ({error}). "
+            "Wait for the copy to end, or copy it again."
+        ) from None
+    if array.ndim == 3 and len(array) == 1:
+        array = array[0]
+    if array.ndim != 2 or not array.size:
+        raise AdapterError(
+            f"{file.name} has shape {list(array.shape)}, where [1, rows, columns] or "
+            f"[rows, columns] is expected. {_CONVERT_AGAIN}"
+        )
+    return array
+
+
+def _to_torch(array: NDArray[Any]) -> Tensor:
+    if array.dtype == np.dtype("V2"):  # NumPy has no bfloat16, so the converter stores raw bits.
+        return torch.from_numpy(np.ascontiguousarray(array).view(np.int16)).view(torch.bfloat16)
+    if array.dtype.kind != "f" or array.itemsize > 8:
+        raise AdapterError(
+            f"{NPY_WEIGHTS} has dtype {array.dtype}, where float16, float32 or bfloat16 (V2) is "
+            f"expected. {_CONVERT_AGAIN}"
+        )
+    return torch.from_numpy(np.ascontiguousarray(array, dtype=array.dtype.newbyteorder("=")))
+
+
+def _updates(index: int, row: list[int], values: Tensor, shape: ModelShape) -> dict[str, LowRank]:
+    module_id, layer, rank, dora = row
+    if layer >= shape.layers:
+        raise AdapterError(
+            f"{NPY_CONFIG}: row {index} is for layer {layer}, but the model has {shape.layers} "
+            f"layers, counted from 0. {_OTHER_MODEL}"
+        )
+    names = MODULES[module_id]
+    widths = [shape.projections[name][0] for name in names]
+    inputs, outputs = shape.projections[names[0]][1], sum(widths)
+    sizes = [rank * inputs, outputs * rank, dora * outputs]
+    used = sum(sizes)
+    if used > len(values) or values[used:].any():
+        found = int(values.nonzero().max()) + 1 if used <= len(values) else len(values)
+        raise AdapterError(
+            f"{NPY_WEIGHTS}: row {index} ({' + '.join(names)} of layer {layer}, rank {rank}) has "
+            f"{found:,} values, where the model needs {used:,}. {_OTHER_MODEL}"
+        )
+    # Cloned, so that the padding is freed.
+    a, b, magnitude = values[:used].clone().split(sizes)
+    magnitudes = magnitude.split(widths) if dora else [None] * len(names)
+    parts = zip(names, b.view(outputs, rank).split(widths), magnitudes, strict=True)
+    return {
+        f"model.layers.{layer}.{name}": LowRank(a.view(rank, inputs), part, 1.0, vector)
+        for name, part, vector in parts
+    }
+
+
+def _refuse_divided_magnitudes(magnitudes: list[Tensor]) -> None:
+    """TensorRT-LLM's normalize_weights.py divides PEFT's magnitudes by the weights' norms, which
+    leaves them all near 1. The files do not say whether it ran."""
+    if magnitudes and all(0.85 < float(vector.float().median()) < 1.15 for vector in magnitudes):
+        raise AdapterError(
+            f"{NPY_WEIGHTS}: the DoRA magnitudes are all near 1, so they may already be divided by "
+            "the weights' norms (normalize_weights.py), and the file does not say. "
+            "Serve the PEFT folder as it was before that step."
+        )
