@@ -1,0 +1,102 @@
+"""loraplex beside llama-server on this machine's CPU, with SmolLM2 and eight adapters of rank 16.
+
+    python -m benchmarks.cpu --llama-server PATH/bin/llama-server --llama-source PATH/llama.cpp
+
+Build llama-server for the machine (-DGGML_NATIVE=ON): generic builds are several times slower. Its
+source folder has the scripts that convert the model and the adapters to GGUF.
+"""
+
+import argparse
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+from huggingface_hub import snapshot_download
+
+from app.bench.workloads import CPU
+from benchmarks.sitting import SMALL_MODEL, Sitting, make_parser, say
+
+PEER = "llama-server"
+SLOTS = max(workload.clients for workload in CPU)
+CORES = len(psutil.Process().cpu_affinity() or [0])
+
+
+def parse() -> argparse.Namespace:
+    parser = make_parser(__doc__, "cpu", CPU)
+    add = parser.add_argument
+    add("--llama-server", type=Path, help="the program")
+    add("--llama-source", type=Path, help="the folder with convert_hf_to_gguf.py")
+    add("--llama-python", default=sys.executable, help="a Python that can run that script")
+    add("--gguf-type", choices=["f16", "bf16", "f32"], default="f16")
+    add("--peer-flags", default="", help="more flags for llama-server")
+    options = parser.parse_args()
+    if "peer" in options.sides and not (options.llama_server and options.llama_source):
+        parser.error("give --llama-server and --llama-source, or --sides us")
+    return options
+
+
+def processor() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    name = next((line.partition(":")[2] for line in lines if line.startswith("model name")), "CPU")
+    return f"{name.strip()}, {CORES} cores"
+
+
+def convert(sitting: Sitting, name: str, script: str, *arguments: object) -> Path:
+    options = sitting.options
+    file = sitting.work / f"gguf-{options.gguf_type}" / f"{name}.gguf"
+    if not file.exists():
+        say(f"writing {file}")
+        file.parent.mkdir(exist_ok=True)
+        partial = file.with_suffix(".partial")
+        command = [options.llama_python, options.llama_source / script, *arguments]
+        command += ["--outtype", options.gguf_type, "--outfile", partial]
+        done = subprocess.run([str(word) for word in command], capture_output=True, text=True)
+        if done.returncode:
+            sys.exit(f"{script} failed:\n{done.stderr[-2000:]}")
+        partial.rename(file)
+    return file
+
+
+def run_peer(sitting: Sitting, model: Path) -> None:
+    options = sitting.options
+    column = f"{PEER} {options.gguf_type} {options.peer_flags}".strip()
+    if not (chosen := sitting.wanted(column, CPU)):
+        return
+    gguf = convert(sitting, "base", "convert_hf_to_gguf.py", model)
+    adapters = [
+        convert(sitting, folder.name, "convert_lora_to_gguf.py", folder, "--base", model)
+        for folder in sorted((sitting.work / "r16").iterdir())
+    ]
+    command = [options.llama_server.resolve(), "--model", gguf, "--alias", "base"]
+    command += ["--host", "127.0.0.1", "--port", "{port}", "--threads", CORES]
+    command += ["--parallel", SLOTS, "--ctx-size", SLOTS * 256]
+    command += ["--cache-ram", 0]  # no prompt comes twice, so saving them would only cost time
+    command += ["--lora", ",".join(map(str, adapters)), *shlex.split(options.peer_flags)]
+    server = sitting.server(PEER)
+    server.start(command)
+    try:
+        sitting.measure(column, server, chosen)
+    finally:
+        server.stop()
+
+
+def main() -> int:
+    options = parse()
+    sitting = Sitting("cpu", options, processor())
+    model = Path(
+        snapshot_download(SMALL_MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+    )
+    sitting.make("r16", "adapters", "--model", model, "--count", 8, "--ranks", 16)
+    if "peer" in options.sides:
+        run_peer(sitting, model)
+    for column in sitting.variants if "us" in options.sides else ():
+        if chosen := sitting.wanted(column, CPU):
+            arguments = [model, "--device", "cpu", "--adapters", sitting.work / "r16"]
+            sitting.run_loraplex(column, arguments, chosen)
+    return sitting.finish()
+
+
+if __name__ == "__main__":
+    sys.exit(main())

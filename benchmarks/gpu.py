@@ -1,0 +1,200 @@
+"""loraplex beside vLLM on one GPU, with a 7B-shaped model of random weights.
+
+    python -m benchmarks.gpu run --bundle vllm-bundle.tar.xz     # everything, about 15 minutes
+
+or in steps, with other work between them:
+
+    python -m benchmarks.gpu start --bundle vllm-bundle.tar.xz   # vLLM starts, detached
+    python -m benchmarks.gpu run --sides peer                    # waits for it, measures, stops it
+    python -m benchmarks.gpu run --sides us --flags= --flags=--deterministic
+    python -m benchmarks.gpu status                              # or stop
+
+vLLM's three servers start together and nearly fill an 80 GB card, so they are measured first and
+stopped before loraplex starts. Only one server is under load at a time. A failed or killed call
+leaves vLLM running, since it is slow to start: go on with `run --missing`, or end with `stop`.
+"""
+
+import argparse
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from app.bench.workloads import GPU, BenchError, Workload
+from benchmarks.results import US
+from benchmarks.servers import ROOT
+from benchmarks.sitting import SMALL_MODEL, Sitting, make_parser, say
+
+PEER = "vLLM"
+DEVICE_ROOM = 32
+PEER_SERVERS = {  # the adapter folder (None turns LoRA off) and the workloads of each
+    "vllm-base": (None, ["base"]),
+    "vllm-r16": ("r16", ["single", "mixed", "churn", "fanout"]),
+    "vllm-mix": ("mix", ["ranks"]),
+}
+# 56,000 tokens. The largest need is 64 requests of 640 tokens.
+KV_CACHE_BYTES = 3 * 2**30
+
+
+def parse(argv: list[str] | None) -> argparse.Namespace:
+    parser = make_parser(__doc__, "gpu", GPU)
+    add = parser.add_argument
+    add("action", choices=["run", "start", "status", "stop"])
+    add("--bundle", type=Path, help="from peer-vllm/pack.sh; needed to start vLLM")
+    add("--tokenizer", type=Path, help=f"a folder with {SMALL_MODEL}'s; default: from the Hub")
+    add("--cold", action="store_true", help="start loraplex with an empty Triton cache")
+    add("--keep", action="store_true", help="leave vLLM running once it is measured")
+    add("--peer-flags", default="", help="more flags for vLLM")
+    add("--peer-script", type=Path, default=ROOT / "benchmarks" / "peer-vllm" / "serve.sh")
+    add("--kv-cache-bytes", type=int, default=KV_CACHE_BYTES, help="of every server")
+    add("--small", action="store_true", help="rehearse with a tiny model and short workloads")
+    options = parser.parse_args(argv)
+    if options.small and options.work == parser.get_default("work"):
+        options.work = options.work.with_name(f"{options.work.name}-small")
+    return options
+
+
+def nvidia_smi(fields: str) -> str:
+    if shutil.which("nvidia-smi") is None:
+        return "no GPU"
+    command = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader"]
+    return subprocess.run(command, capture_output=True, text=True).stdout.partition("\n")[0]
+
+
+def workloads(sitting: Sitting, column: str) -> list[Workload]:
+    chosen = sitting.wanted(column, GPU)
+    if not sitting.options.small:
+        return chosen
+    return [
+        replace(w, clients=min(w.clients, 4), requests=6, input_tokens=32, output_tokens=4)
+        for w in chosen
+    ]
+
+
+def build(sitting: Sitting) -> None:
+    options, model = sitting.options, sitting.work / "model"
+    if not model.exists():
+        tokenizer = options.tokenizer
+        if tokenizer is None:
+            from huggingface_hub import snapshot_download
+
+            tokenizer = snapshot_download(SMALL_MODEL, allow_patterns="tokenizer*")
+        shape = "small" if options.small else "7b"
+        sitting.make("model", "model", "--tokenizer", tokenizer, "--shape", shape)
+    for prefix, count, ranks in ("r16", 128, [16]), ("mix", 32, [8, 16, 32, 64]):
+        arguments = ["--model", model, "--prefix", prefix, "--count", count, "--ranks", *ranks]
+        sitting.make(prefix, "adapters", *arguments)
+
+
+def peer_plan(sitting: Sitting) -> dict[str, list[Workload]]:
+    """The servers that this call needs, with their workloads."""
+    wanted = workloads(sitting, PEER)
+    plan = {name: [w for w in wanted if w.name in own] for name, (_, own) in PEER_SERVERS.items()}
+    return {name: chosen for name, chosen in plan.items() if chosen}
+
+
+def start_peer(sitting: Sitting, name: str) -> None:
+    options, (adapters, _) = sitting.options, PEER_SERVERS[name]
+    if options.bundle is None or not options.bundle.is_file():
+        sys.exit(f"{name} is not running. To start it, give --bundle: see peer-vllm/README.md.")
+    # Copies, because the checkout may change while the server is starting.
+    script = shutil.copyfile(options.peer_script, sitting.work / f"{name}.sh")
+    bundle = shutil.copyfile(options.bundle, sitting.work / f"{name}.tar.xz")
+    command = ["bash", script, bundle, sitting.work / "model"]
+    command += [sitting.work / adapters if adapters else "-", "{port}"]
+    command += ["--kv-cache-memory-bytes", options.kv_cache_bytes, "--gpu-memory-utilization", 0.1]
+    # Not under --work: compiled code cannot be loaded from a /dev/shm that is mounted noexec.
+    cache = Path(tempfile.gettempdir(), f"loraplex-{name}-cache")
+    say(f"starting {name}")
+    sitting.server(name).start(
+        [*command, *shlex.split(options.peer_flags)], {"VLLM_CACHE_ROOT": str(cache)}
+    )
+
+
+def start_peers(sitting: Sitting) -> None:
+    for name in peer_plan(sitting):
+        if not sitting.server(name).running:
+            start_peer(sitting, name)
+
+
+def run_peers(sitting: Sitting) -> None:
+    plan = peer_plan(sitting)
+    # A server that is still starting would take GPU time from the one being measured.
+    deadline = time.monotonic() + sitting.options.ready_timeout
+    for name in list(plan):
+        say(f"waiting for {name}")
+        try:
+            sitting.server(name).wait(max(deadline - time.monotonic(), 0))
+        except BenchError as error:
+            sitting.fail(sitting.server(name), error)
+            del plan[name]
+    say(f"GPU memory used and in all: {nvidia_smi('memory.used,memory.total')}")
+    for name, chosen in plan.items():
+        server = sitting.server(name)
+        if sitting.measure(PEER, server, chosen, room=DEVICE_ROOM) and not sitting.options.keep:
+            server.stop()
+
+
+def run_loraplex(sitting: Sitting) -> None:
+    work, options = sitting.work, sitting.options
+    shared = [work / "model", "--max-model-len", 4096, "--kv-cache-memory", options.kv_cache_bytes]
+    shared += ["--adapters", work / "r16"]
+    # The 64 adapters of `mixed` and `ranks` take 7 GiB; the 128 of `churn` 10, and 32 of them 2.5.
+    resident = ["--adapters", work / "mix", "--adapter-memory", "8GiB"]
+    churning = ["--max-loras", DEVICE_ROOM, "--adapter-memory", "4GiB"]
+    shared += ["--adapter-host-memory", "12GiB"]
+    with tempfile.TemporaryDirectory() as cache:
+        env, cold = ({"TRITON_CACHE_DIR": cache} if options.cold else {}), options.cold
+        for column in sitting.variants:
+            wanted = workloads(sitting, column)
+            for flags, chosen in (
+                (resident, [w for w in wanted if w.name != "churn"]),
+                (churning, [w for w in wanted if w.name == "churn"]),
+            ):
+                if chosen:
+                    say(f"GPU memory free: {nvidia_smi('memory.free')}")
+                    sitting.run_loraplex(
+                        column, [*shared, *flags], chosen, env=env, cold=cold, room=DEVICE_ROOM
+                    )
+                    cold = False
+
+
+def print_status(sitting: Sitting) -> None:
+    for name in PEER_SERVERS:
+        server = sitting.server(name)
+        if server.ready:
+            say(f"{name} is ready at {server.url}, after {server.wait(0)} s")
+        elif server.folder.exists():
+            say(f"{name} is {'starting' if server.running else 'not running'}")
+            print(server.log_tail(2))
+    say(f"GPU memory free: {nvidia_smi('memory.free')}")
+
+
+def main(argv: list[str] | None = None) -> int:
+    options = parse(argv)
+    sitting = Sitting("gpu", options, nvidia_smi("name"))
+    if options.action != "status":
+        sitting.server(US).stop()  # one that a killed call left behind
+    if options.action == "stop":
+        for name in PEER_SERVERS:
+            sitting.server(name).stop()
+    elif options.action != "status":
+        build(sitting)
+        if "peer" in options.sides:
+            start_peers(sitting)
+    if options.action != "run":
+        print_status(sitting)
+        return 0
+    if "peer" in options.sides:
+        run_peers(sitting)
+    if "us" in options.sides:
+        run_loraplex(sitting)
+    return sitting.finish()
+
+
+if __name__ == "__main__":
+    sys.exit(main())

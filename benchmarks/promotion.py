@@ -1,0 +1,33 @@
+"""What bringing an adapter from host memory to the device adds to the first token."""
+
+import statistics
+from dataclasses import replace
+
+from app.bench.client import Client
+from app.bench.load import drive
+from app.bench.workloads import BenchError, Workload
+
+
+async def measure_promotion(client: Client, churn: Workload, room: int) -> dict[str, float]:
+    """On an idle server that has every adapter of `churn` in memory and device room for `room`.
+
+    Each of `room` adapters is asked for twice in a row with new prompts: first from the host, then
+    from the device.
+    """
+    adapters = client.adapters_for(churn)
+    alone = replace(churn, clients=1, output_tokens=1)
+    await drive(client, alone, list(adapters[:room]))  # which evicts all others
+    pairs = [(await drive(client, alone, [name, name]))[0] for name in adapters[room : 2 * room]]
+    for pair in pairs:
+        sources = [sample.adapter_source for sample in pair]
+        if sources not in (["host", "device"], [None, None]):  # only loraplex reports them
+            raise BenchError(f"Expected an adapter from the host, then the device, not {sources}.")
+
+    def median_ms(seconds: list[float]) -> float:
+        return round(1000 * statistics.median(seconds), 1)
+
+    return {
+        "from_host_ms": median_ms([cold.first_token for cold, _ in pairs]),
+        "from_device_ms": median_ms([warm.first_token for _, warm in pairs]),
+        "added_ms": median_ms([cold.first_token - warm.first_token for cold, warm in pairs]),
+    }

@@ -1,0 +1,150 @@
+"""Measured rows: their JSON file, and the Markdown made from it.
+
+python -m benchmarks.results FILE...    # print the tables; the newest of equal rows counts
+"""
+
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from app.bench.load import Result
+from app.bench.report import caveats, latency_text
+from app.bench.workloads import WORKLOADS
+
+US = "loraplex"
+# Estimates for the 7B shape, in tokens a second: the prompts' matrix products, plus each decode
+# step's products, KV read and distinct adapters' bytes.
+H200_LIMITS = {
+    "base": 6700,
+    "single": 255,
+    "mixed": 6400,
+    "ranks": 6100,
+    "churn": 6400,
+    "fanout": 6900,
+}
+
+
+class Row(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    column: str
+    """`loraplex`, `loraplex` followed by extra flags, or the peer's name."""
+    result: Result
+    hardware: str
+    sitting: str
+    """Equal for rows that were measured on one machine with one build of the model."""
+    time: str
+    ready_seconds: float
+    cold: bool = False
+    """The server started with empty compiler caches."""
+    promotion: dict[str, float] | None = None
+    disturbed: bool = False
+    """Another server was starting meanwhile."""
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.column, self.result.workload.name
+
+
+def read(paths: Iterable[Path]) -> list[Row]:
+    return merge(
+        row for path in paths for row in msgspec.json.decode(path.read_bytes(), type=list[Row])
+    )
+
+
+def merge(rows: Iterable[Row]) -> list[Row]:
+    """The newest row of each column and workload, in the workloads' order."""
+    newest = {row.key: row for row in sorted(rows, key=lambda row: row.time)}
+    order = list(WORKLOADS)
+    return sorted(newest.values(), key=lambda row: (order.index(row.key[1]), row.column))
+
+
+def write(rows: list[Row], path: Path) -> None:
+    """The JSON file, and the Markdown beside it. A killed run leaves neither half written."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    files = {
+        path: msgspec.json.format(msgspec.json.encode(rows), indent=1) + b"\n",
+        path.with_suffix(".md"): markdown(rows).encode(),
+    }
+    for file, content in files.items():
+        partial = file.with_suffix(".partial")
+        partial.write_bytes(content)
+        partial.replace(file)
+
+
+def columns(rows: list[Row]) -> list[str]:
+    """Ours first, then our variants, then the peer."""
+    return sorted({row.column for row in rows}, key=lambda name: (not name.startswith(US), name))
+
+
+def markdown(rows: list[Row]) -> str:
+    if not rows:
+        return "Nothing has been measured.\n"
+    parts = ["Output tokens a second:", _throughput(rows), "Median / p99, in ms:", _latency(rows)]
+    return "\n\n".join([*parts, "\n".join(f"- {note}" for note in _notes(rows))]) + "\n"
+
+
+def _throughput(rows: list[Row]) -> str:
+    names = columns(rows)
+    others = [name for name in names if name != US] if US in names else []
+    limits = any(row.key[1] in H200_LIMITS for row in rows)
+    found = {row.key: row for row in rows}
+    head = ["Workload", *names, *(f"{US} / {name}" for name in others)]
+    lines = [head + ["Limit on an H200"] * limits]
+    for workload in dict.fromkeys(row.key[1] for row in rows):
+        line = [f"`{workload}`"]
+        line += [_rate(found.get((name, workload))) for name in names]
+        line += [_ratio(found.get((US, workload)), found.get((name, workload))) for name in others]
+        lines.append(line + [f"{H200_LIMITS.get(workload, 0):,}"] * limits)
+    return _table(lines)
+
+
+def _rate(row: Row | None) -> str:
+    if row is None:
+        return "-"
+    rate = row.result.tokens_per_second
+    return f"{rate:,.{0 if rate >= 100 else 1}f}"
+
+
+def _ratio(ours: Row | None, theirs: Row | None) -> str:
+    if ours is None or theirs is None:
+        return "-"
+    ratio = f"{ours.result.tokens_per_second / theirs.result.tokens_per_second:.2f}"
+    return ratio if ours.sitting == theirs.sitting else f"({ratio}, from two sittings)"
+
+
+def _latency(rows: list[Row]) -> str:
+    lines = [["Workload", "Server", "First token", "Between tokens", "Runs"]]
+    for row in rows:
+        result = row.result
+        times = map(latency_text, (result.first_token_ms, result.between_tokens_ms))
+        lines.append([f"`{result.workload.name}`", row.column, *times, str(len(result.runs))])
+    return _table(lines)
+
+
+def _notes(rows: list[Row]) -> Iterable[str]:
+    for name in columns(rows):
+        own = [row for row in rows if row.column == name]
+        hardware = " and ".join(dict.fromkeys(row.hardware for row in own))
+        starts = dict.fromkeys(f"{r.ready_seconds:.0f} s{' (cold caches)' * r.cold}" for r in own)
+        yield f"{name}: {hardware}; its servers were ready in {', '.join(starts)}."
+        for row in own:
+            if row.promotion:
+                yield (
+                    f"{name}: promoting an adapter from host memory adds "
+                    f"{row.promotion['added_ms']} ms to a first token of "
+                    f"{row.promotion['from_device_ms']} ms."
+                )
+            if row.disturbed:
+                yield f"{name}, {row.key[1]}: another server was starting meanwhile."
+            yield from (f"{name}, {note}." for note in caveats(row.result))
+
+
+def _table(lines: list[list[str]]) -> str:
+    head, *body = lines
+    return "\n".join(f"| {' | '.join(line)} |" for line in [head, ["---"] * len(head), *body])
+
+
+if __name__ == "__main__":
+    print(markdown(read(map(Path, sys.argv[1:]))), end="")

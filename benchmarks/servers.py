@@ -1,0 +1,147 @@
+"""Server processes that can outlive the command that started them, and be found by a later one."""
+
+import contextlib
+import http.client
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from app.bench.workloads import BenchError
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+@dataclass(frozen=True)
+class Server:
+    """All that is known of it lies in `folder`. A supervisor leads its process group."""
+
+    folder: Path
+
+    @property
+    def url(self) -> str:
+        return f"http://127.0.0.1:{(self.folder / 'port').read_text()}"
+
+    @property
+    def running(self) -> bool:
+        return self._supervisor() is not None
+
+    @property
+    def ready(self) -> bool:
+        return self.running and (self.folder / "ready").exists()
+
+    def start(self, command: Sequence[object], env: Mapping[str, str] | None = None) -> None:
+        """`{port}` in the command stands for a free port. The command runs in `folder`."""
+        self.stop()
+        self.folder.mkdir(parents=True, exist_ok=True)
+        (self.folder / "ready").unlink(missing_ok=True)
+        port = str(free_port())
+        (self.folder / "port").write_text(port)
+        words = [str(word).replace("{port}", port) for word in command]
+        # Absolute, since the server has another working folder.
+        inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+        path = os.pathsep.join(str(Path(entry).resolve()) for entry in (ROOT, *inherited))
+        with (self.folder / "log").open("wb") as log:
+            process = subprocess.Popen(
+                [sys.executable, "-m", "benchmarks.servers", str(self.folder), *words],
+                env={**os.environ, "PYTHONPATH": path, "PYTHONUNBUFFERED": "1", **(env or {})},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        (self.folder / "pid").write_text(str(process.pid))
+        # Just after exec, the kernel may not yet show the command line by which it is recognised.
+        while not self.running and process.poll() is None:
+            time.sleep(0.01)
+
+    def wait(self, timeout: float) -> float:
+        """Block until it is ready, and return how many seconds after its start that was."""
+        deadline = time.monotonic() + timeout
+        while not self.ready:
+            if not self.running:
+                raise BenchError(f"{self.folder.name} has exited.")
+            if time.monotonic() > deadline:
+                raise BenchError(f"{self.folder.name} was not ready within {timeout:g} s.")
+            time.sleep(0.1)
+        return float((self.folder / "ready").read_text())
+
+    def log_tail(self, lines: int = 40) -> str:
+        text = (self.folder / "log").read_text(errors="replace")
+        return "\n".join(line[:240] for line in text.splitlines()[-lines:])
+
+    def stop(self) -> None:
+        """Return once every process of the server has gone, so that its GPU memory is free."""
+        if (supervisor := self._supervisor()) is None:
+            return
+        with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
+            family = [supervisor, *supervisor.children(recursive=True)]
+            os.killpg(supervisor.pid, signal.SIGTERM)
+            for process in _survivors(family, timeout=5):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+            _survivors(family, timeout=30)
+
+    def _supervisor(self) -> psutil.Process | None:
+        try:
+            process = psutil.Process(int((self.folder / "pid").read_text()))
+            # The id may have passed to another program since it was written down.
+            return process if str(self.folder) in process.cmdline() else None
+        except (FileNotFoundError, psutil.Error):
+            return None
+
+
+def _survivors(processes: list[psutil.Process], timeout: float) -> list[psutil.Process]:
+    def alive(process: psutil.Process) -> bool:
+        try:
+            # A zombie whose other threads still run has not yet let go of the GPU.
+            return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+        except psutil.NoSuchProcess:
+            return False
+
+    deadline = time.monotonic() + timeout
+    while (processes := list(filter(alive, processes))) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return processes
+
+
+def _healthy(port: int) -> bool:
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=5)) as connection:
+        try:
+            connection.request("GET", "/health")
+            return connection.getresponse().status == 200
+        except (OSError, http.client.HTTPException):
+            return False
+
+
+def _supervise(folder: Path, command: list[str]) -> None:
+    """Time the server's start, which no other process may be there to see."""
+    print("$", *command)
+    port = int((folder / "port").read_text())
+    start = time.monotonic()
+    server = subprocess.Popen(command, cwd=folder)
+    while server.poll() is None:
+        if _healthy(port):
+            (folder / "ready.new").write_text(f"{time.monotonic() - start:.1f}")
+            (folder / "ready.new").replace(folder / "ready")
+            break
+        time.sleep(0.2)
+    print(f"exit status {server.wait()}")
+    os.killpg(0, signal.SIGKILL)  # an orphaned engine process would keep the GPU
+
+
+if __name__ == "__main__":
+    _supervise(Path(sys.argv[1]), sys.argv[2:])
