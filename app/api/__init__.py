@@ -1,0 +1,1 @@
+"""HTTP: one file for each family of routes, and what they share."""

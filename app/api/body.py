@@ -1,0 +1,107 @@
+"""A request's body as a validated model, whatever its Content-Type says."""
+
+from functools import partial
+from itertools import accumulate
+from typing import Any, TypeVar
+
+import msgspec
+from pydantic import BaseModel, ValidationError
+from starlette.requests import Request
+
+from app.api import limits
+from app.errors import ApiError
+from app.generation.threads import offload
+
+Model = TypeVar("Model", bound=BaseModel)
+
+_LARGE_BODY = 64 * 2**10
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}:'))
+
+
+async def read_body(request: Request, model: type[Model]) -> Model:
+    raw = await _read(request)
+    return await offload(partial(_parse, raw, model), when=len(raw) > _LARGE_BODY)
+
+
+def documented(model: type[BaseModel]) -> dict[str, Any]:
+    """The `openapi_extra` of a route that calls `read_body`."""
+    schema = model.model_json_schema()
+    definitions = schema.pop("$defs", {})
+
+    def inline(node: Any) -> Any:
+        if isinstance(node, list):
+            return [inline(item) for item in node]
+        if not isinstance(node, dict):
+            return node
+        target = definitions[node["$ref"].rpartition("/")[2]] if "$ref" in node else {}
+        return {key: inline(value) for key, value in (target | node).items() if key != "$ref"}
+
+    content = {"application/json": {"schema": inline(schema)}}
+    return {"requestBody": {"required": True, "content": content}}
+
+
+async def _read(request: Request) -> bytes:
+    declared = request.headers.get("content-length", "")
+    _check_size(int(declared) if declared.isdecimal() else 0)
+    chunks, size = [], 0
+    async for chunk in request.stream():
+        size += len(chunk)
+        _check_size(size)
+        chunks.append(chunk)
+    return b"".join(chunks).removeprefix(b"\xef\xbb\xbf")  # Windows editors write a BOM
+
+
+def _check_size(size: int) -> None:
+    if size > limits.BODY_BYTES:
+        raise ApiError(
+            f"The body is over the limit of {limits.BODY_BYTES >> 20} MiB. Split the request.",
+            status=413,
+            code="request_too_large",
+        )
+
+
+def _parse(raw: bytes, model: type[Model]) -> Model:
+    _check_structure(raw)
+    try:
+        data = msgspec.json.decode(raw)
+    except (msgspec.MsgspecError, ValueError) as error:
+        raise ApiError(f"The body is not valid UTF-8 JSON: {error}", code="invalid_json") from None
+    if not isinstance(data, dict):
+        raise ApiError("The body must be a JSON object.", code="invalid_json")
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        raise _refusal(error) from None
+
+
+def _check_structure(raw: bytes) -> None:
+    """Parsing holds the GIL, so its cost is bounded first, by calls that run at memory speed."""
+    unescaped = raw.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = unescaped.translate(None, _NOT_STRUCTURE).replace(b'""', b"")
+    outside_strings = b"".join(marks.split(b'"')[::2])
+    if len(outside_strings.translate(None, b"]}")) > limits.JSON_PARTS:
+        raise ApiError(
+            f"The body has more than {limits.JSON_PARTS} objects, arrays and keys. "
+            "Split the request."
+        )
+    brackets = outside_strings.replace(b":", b"")[: 2 * limits.JSON_PARTS]
+    if max(accumulate(1 if b in b"[{" else -1 for b in brackets), default=0) > limits.JSON_DEPTH:
+        raise ApiError(f"The body is nested more than {limits.JSON_DEPTH} deep. Flatten it.")
+
+
+def _refusal(error: ValidationError) -> ApiError:
+    first = error.errors(include_url=False, include_input=False)[0]
+    path = "".join(f"[{p}]" if isinstance(p, int) else f".{p[:64]}" for p in first["loc"])
+    param = path.removeprefix(".") or None
+    if first["type"] == "missing":
+        return ApiError(f"`{param}` is required.", param=param, code="missing_required_parameter")
+    if first["type"] == "extra_forbidden":
+        return ApiError(
+            f"`{param}` is not a field that this route knows. Remove it, or check its spelling.",
+            param=param,
+            code="unknown_parameter",
+        )
+    reason = first["msg"].removeprefix("Value error, ").rstrip(".")
+    if first["type"] == "model_type":
+        reason = "Input should be an object"
+    return ApiError(f"Invalid `{param or 'body'}`: {reason}.", param=param, code="invalid_value")

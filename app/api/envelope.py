@@ -1,0 +1,109 @@
+"""What completions and chat put around their choices."""
+
+import secrets
+import time
+from functools import cache
+from importlib.metadata import PackageNotFoundError, version
+
+import xxhash
+
+from app.api.wire.base import Json
+from app.api.wire.sampling import SamplingBody
+from app.generation.job import Piece
+from app.generation.run import Run
+from app.service import Service
+from engines.protocol import Summary
+
+DONE = b"data: [DONE]\n\n"
+_IMPOSSIBLE = -9999.0
+"""OpenAI's log-probability for what cannot happen: JSON has no infinity."""
+
+
+class Envelope:
+    def __init__(self, service: Service, body: SamplingBody, id_prefix: str, kind: str) -> None:
+        info = service.engine.info
+        self._body = body
+        self._tokenizer = service.tokenizer
+        self._replayable = "seed" not in info.unsupported
+        self._head = {
+            "id": f"{id_prefix}-{secrets.token_hex(12)}",
+            "object": kind,
+            "created": int(time.time()),
+            "system_fingerprint": _fingerprint(
+                service.catalog.base_name, info.name, info.device, info.dtype, info.deterministic
+            ),
+        }
+
+    def whole(self, run: Run, choices: list[Json]) -> Json:
+        return {
+            **self._head,
+            "model": run.model,
+            "choices": choices,
+            "usage": _usage(run),
+            "batching": batching(run.summary),
+        }
+
+    def chunks(self, run: Run, choices: list[Json]) -> list[Json]:
+        """One chunk for each choice. Only a client that asked for usage gets one with none."""
+        options = self._body.stream_options
+        chunks: list[Json] = [{**self._head, "model": run.model, "choices": [c]} for c in choices]
+        if options.include_usage:
+            for chunk in chunks:
+                chunk["usage"] = _usage(run) if options.continuous_usage_stats else None
+            if run.done:
+                chunks.append(self.whole(run, []))
+        elif run.done:
+            chunks[-1]["batching"] = batching(run.summary)
+        return chunks
+
+    def choice(self, run: Run, piece: Piece) -> Json:
+        """The fields that every choice has."""
+        choice: Json = {
+            "index": piece.index,
+            "logprobs": None,
+            "finish_reason": piece.finish_reason,
+            "seed": run.seed(piece.index) if self._replayable else None,
+        }
+        if self._body.return_token_ids:
+            choice["token_ids"] = piece.tokens
+        return choice
+
+    def token_label(self, token: int) -> str:
+        if self._body.return_tokens_as_token_ids:
+            return f"token_id:{token}"
+        return self._tokenizer.token_text(token)
+
+
+def batching(summary: Summary) -> Json:
+    mean, queue = summary.mean_requests, summary.queue_ms
+    return {
+        "steps": summary.steps,
+        "mean_requests": None if mean is None else round(mean, 2),
+        "max_requests": summary.max_requests,
+        "queue_ms": None if queue is None else round(queue, 2),
+        "adapter_source": summary.adapter_source,
+        "adapter_digest": summary.adapter_digest,
+    }
+
+
+def finite(logprob: float) -> float:
+    return logprob if logprob > _IMPOSSIBLE else _IMPOSSIBLE
+
+
+def _usage(run: Run) -> Json:
+    return {
+        "prompt_tokens": run.prompt_tokens,
+        "completion_tokens": run.completion_tokens,
+        "total_tokens": run.prompt_tokens + run.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": run.summary.cached_tokens},
+    }
+
+
+@cache
+def _fingerprint(*configuration: object) -> str:
+    """Changes with whatever could change a seeded answer, adapters apart: they have a digest."""
+    try:
+        release = version("loraplex")
+    except PackageNotFoundError:
+        release = "source"
+    return "fp_" + xxhash.xxh64_hexdigest(repr((release, *configuration)).encode())[:10]

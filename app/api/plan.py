@@ -1,0 +1,170 @@
+"""From a body's sampling fields to a job, refusing all that the engine would not honour."""
+
+from collections.abc import Iterator, Sequence
+
+from adapters.identity import AdapterRef
+from app.api.wire.base import listed
+from app.api.wire.sampling import SamplingBody
+from app.errors import ApiError
+from app.generation import prompts
+from app.generation.job import Job
+from app.generation.seeds import choice_seeds
+from app.generation.tokenizer import Tokenizer
+from app.service import Service
+from engines.protocol import Feature, Guide, Request, Sampling
+
+_COLDEST = 1e-5
+"""Below this temperature, dividing by it can overflow, and sampling is greedy in any case."""
+_INLINE_CHARS = 2048
+_INLINE_TOKENS = 16384
+
+
+def is_long(body: SamplingBody, given: Sequence[prompts.Prompt]) -> bool:
+    """Whether planning could take more than about a millisecond."""
+    chars = sum(len(text) + 32 for text in (*given, *body.bad_words) if isinstance(text, str))
+    return chars > _INLINE_CHARS or sum(map(len, given)) > _INLINE_TOKENS
+
+
+def tokenize(
+    service: Service,
+    prompt: prompts.Prompt,
+    max_tokens: int,
+    *,
+    add_special_tokens: bool,
+    param: str,
+) -> list[int]:
+    """The prompt as ids that the model has, with room for `max_tokens` after them."""
+    tokenizer, info = service.tokenizer, service.engine.info
+    if isinstance(prompt, str):
+        tokens = prompts.encode(
+            tokenizer,
+            prompt,
+            add_special_tokens=add_special_tokens,
+            limit=info.max_model_len,
+            param=param,
+        )
+        prompt = prompts.or_bos(tokenizer, tokens, param)
+    prompts.check_fits(len(prompt), max_tokens, info.max_model_len, param)
+    prompts.check_token_ids(prompt, info.vocab_size, param)
+    return prompt
+
+
+def make_job(
+    service: Service,
+    body: SamplingBody,
+    adapter: AdapterRef | None,
+    tokens: Sequence[list[int]],
+    *,
+    max_tokens: int,
+    choices: int,
+    logprobs: int | None = None,
+    prompt_logprobs: bool = False,
+    guide: Guide | None = None,
+    end_tokens: Sequence[int] = (),
+) -> Job:
+    """`end_tokens` end a choice as the model's own do."""
+    tokenizer, info = service.tokenizer, service.engine.info
+    _check_lengths(body, max_tokens, guide)
+    prompts.check_token_ids(body.stop_token_ids, info.vocab_size, "stop_token_ids")
+    ends = () if body.ignore_eos else (*tokenizer.eos_token_ids, *end_tokens)
+    # The likeliest token alone has at least 1 / vocab_size of the mass.
+    greedy = body.temperature < _COLDEST or body.top_k == 1 or body.top_p * info.vocab_size <= 1
+    sampling = Sampling(
+        max_tokens=max_tokens,
+        temperature=0.0 if greedy else body.temperature,
+        top_p=1.0 if greedy else body.top_p,
+        top_k=body.top_k if not greedy and 0 < body.top_k < info.vocab_size else 0,
+        min_p=0.0 if greedy else body.min_p,
+        presence_penalty=body.presence_penalty,
+        frequency_penalty=body.frequency_penalty,
+        repetition_penalty=body.repetition_penalty,
+        logit_bias=_logit_bias(body, tokenizer, info.vocab_size),
+        bad_words=_bad_words(body, tokenizer, info.vocab_size),
+        stop_token_ids=frozenset((*ends, *body.stop_token_ids)),
+        min_tokens=body.min_tokens,
+        logprobs=logprobs,
+        prompt_logprobs=prompt_logprobs,
+        guide=guide,
+    )
+    if info.unsupported:
+        for feature, param in _features(body, sampling):
+            if reason := info.unsupported.get(feature):
+                raise ApiError(
+                    f"`{param}` is not supported by the engine ({info.name}): {reason}",
+                    param=param,
+                    code="unsupported_parameter",
+                )
+    request = Request(
+        prompts=tuple(tokens),
+        seeds=choice_seeds(body.seed, choices),
+        sampling=sampling,
+        adapter=adapter,
+        cache_salt=body.cache_salt or None,
+    )
+    return Job(
+        request,
+        stop=listed(body.stop),
+        keep_stop=body.include_stop_str_in_output,
+        hidden=tokenizer.special_ids if body.skip_special_tokens else frozenset(),
+    )
+
+
+def _check_lengths(body: SamplingBody, max_tokens: int, guide: Guide | None) -> None:
+    if body.min_tokens > max_tokens:
+        raise ApiError(
+            f"`min_tokens` is {body.min_tokens}, above the {max_tokens} tokens that may be "
+            "generated. Lower it, or raise `max_tokens`.",
+            param="min_tokens",
+            code="invalid_value",
+        )
+    if guide and (body.ignore_eos or body.min_tokens):
+        param = "ignore_eos" if body.ignore_eos else "min_tokens"
+        raise ApiError(
+            f"`{param}` cannot go with structured output, which ends with its JSON. Remove it.",
+            param=param,
+            code="invalid_value",
+        )
+
+
+def _logit_bias(body: SamplingBody, tokenizer: Tokenizer, vocab_size: int) -> dict[int, float]:
+    biases = {int(token): bias for token, bias in body.logit_bias.items()}
+    prompts.check_token_ids(biases, vocab_size, "logit_bias")
+    for token in biases:
+        if not tokenizer.knows(token):
+            raise ApiError(
+                f"`logit_bias` has the token id {token}, which is outside the tokenizer's "
+                "vocabulary and is never sampled. Remove it.",
+                param="logit_bias",
+                code="invalid_value",
+            )
+    return {token: bias for token, bias in biases.items() if bias}
+
+
+def _bad_words(
+    body: SamplingBody, tokenizer: Tokenizer, vocab_size: int
+) -> tuple[tuple[int, ...], ...]:
+    """A word has other tokens after a space than without one, so both spellings are banned."""
+    words = [word.lstrip(" ") or word for word in listed(body.bad_words)]
+    spellings = [spelling for word in words for spelling in (word, f" {word}")]
+    banned = [tuple(tokenizer.encode(text, add_special_tokens=False)) for text in spellings]
+    return tuple(dict.fromkeys(ids for ids in banned if ids and max(ids) < vocab_size))
+
+
+def _features(body: SamplingBody, sampling: Sampling) -> Iterator[tuple[Feature, str]]:
+    """What this request needs of the engine, and the field that asks for it."""
+    guide_field = "tools" if body.response_format.type == "text" else "response_format"
+    needs: list[tuple[Feature, str, object]] = [
+        ("seed", "seed", body.seed is not None and sampling.temperature),
+        ("penalties", "presence_penalty", sampling.presence_penalty),
+        ("penalties", "frequency_penalty", sampling.frequency_penalty),
+        ("penalties", "repetition_penalty", sampling.repetition_penalty != 1),
+        ("min_p", "min_p", sampling.min_p),
+        ("min_tokens", "min_tokens", sampling.min_tokens),
+        ("logit_bias", "logit_bias", sampling.logit_bias),
+        ("bad_words", "bad_words", sampling.bad_words),
+        ("prompt_logprobs", "echo", sampling.prompt_logprobs),
+        ("top_logprobs", "logprobs", sampling.logprobs),
+        ("guide", guide_field, sampling.guide),
+        ("cache_salt", "cache_salt", body.cache_salt),
+    ]
+    return ((feature, param) for feature, param, used in needs if used)

@@ -1,0 +1,83 @@
+"""How every body is read: strictly, with null as the default, and with no field ignored."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    FailFast,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
+
+from app.api import limits
+from app.errors import ApiError
+
+T = TypeVar("T")
+
+Json = dict[str, Any]
+Items = Annotated[list[T], FailFast()]
+"""A list that costs one error, not one for each of a million bad items."""
+Word = Annotated[str, Field(max_length=limits.WORD_CHARS)]
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+def expecting(what: str) -> WrapValidator:
+    """For a union: say what is expected, rather than how each member failed."""
+
+    def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return handler(value)
+        except ValidationError:
+            raise ValueError(f"Expected {what}") from None
+
+    return WrapValidator(validate)
+
+
+def listed(value: str | list[str]) -> tuple[str, ...]:
+    """An empty string stands for none."""
+    return tuple(dict.fromkeys(filter(None, [value] if isinstance(value, str) else value)))
+
+
+class Wire(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid", frozen=True)
+
+    inert: ClassVar[frozenset[str]] = frozenset()
+    """Fields that cannot change the answer."""
+    refused: ClassVar[Mapping[str, str]] = {}
+    """Fields of other servers that would change it, each with what to do instead."""
+    harmless: ClassVar[Mapping[str, object]] = {}
+    """The value with which a refused field asks for nothing."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _screen(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        kept = {}
+        for name, value in data.items():
+            if value is None or name in cls.inert:
+                continue
+            if name not in cls.refused:
+                # To JSON, 16.0 is an integer.
+                kept[name] = int(value) if isinstance(value, float) and value % 1 == 0 else value
+            elif value != cls.harmless.get(name):
+                raise ApiError(
+                    f"`{name}` is not supported. {cls.refused[name]}",
+                    param=name,
+                    code="unsupported_parameter",
+                )
+        return kept
+
+
+class Addressed(Wire):
+    """A body that names a model."""
+
+    model: Word | None = Field(None, description="The base model, an adapter, or `BASE:ADAPTER`.")
+    lora: Word | None = Field(None, description="An adapter, when `model` is the base model.")

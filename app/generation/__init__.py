@@ -1,0 +1,1 @@
+"""Text to tokens and back: the one path that every generating route takes."""

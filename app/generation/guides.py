@@ -1,0 +1,21 @@
+"""JSON schemas as the engine's guides. The engine compiles them, and refuses a bad one."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from engines.protocol import Guide
+
+ANY_OBJECT: Mapping[str, Any] = {"type": "object"}
+
+# With free whitespace a weak model can write blanks until `max_tokens`, and never close its JSON.
+_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+
+
+def schema_text(schema: Mapping[str, Any], *, lenient: bool = False) -> str:
+    """`lenient` skips the keywords that llguidance cannot enforce, instead of refusing them."""
+    return json.dumps({**schema, "x-guidance": _ONE_LINE | {"lenient": lenient}})
+
+
+def json_guide(schema: Mapping[str, Any]) -> Guide:
+    return Guide("json_schema", schema_text(schema))

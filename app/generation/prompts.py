@@ -1,0 +1,88 @@
+"""A prompt as checked token ids, and as the text that `echo` shows."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from itertools import accumulate
+
+from app.errors import ApiError
+from app.generation.text import Detokenizer
+from app.generation.tokenizer import Tokenizer
+
+Prompt = str | list[int]
+
+
+@dataclass(frozen=True)
+class Echo:
+    text: str
+    offsets: list[int]
+    """Where each of the prompt's tokens starts in `text`."""
+
+
+def encode(
+    tokenizer: Tokenizer, text: str, *, add_special_tokens: bool, limit: int, param: str
+) -> list[int]:
+    """Refuses a text far beyond `limit` tokens from its beginning, without tokenizing the rest."""
+    size = 16 * limit
+    while size < len(text):
+        if len(tokenizer.encode(text[:size], add_special_tokens=False)) > 2 * limit:
+            raise ApiError(
+                f"The maximum context length is {limit} tokens, and `{param}` has more than twice "
+                "as many. Shorten it.",
+                param=param,
+                code="context_length_exceeded",
+            )
+        size *= 4
+    return tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+
+def check_token_ids(tokens: Collection[int], vocab_size: int, param: str) -> None:
+    for token in (min(tokens), max(tokens)) if tokens else ():
+        if not 0 <= token < vocab_size:
+            raise ApiError(
+                f"`{param}` has the token id {token}, outside the model's vocabulary. "
+                f"Ids run from 0 to {vocab_size - 1}.",
+                param=param,
+                code="invalid_value",
+            )
+
+
+def check_fits(length: int, max_tokens: int, max_model_len: int, param: str) -> None:
+    if length + max_tokens > max_model_len:
+        raise ApiError(
+            f"This model's maximum context length is {max_model_len} tokens, but the request needs "
+            f"{length + max_tokens}: {length} in `{param}` and {max_tokens} to generate. "
+            f"Shorten `{param}` or lower `max_tokens`.",
+            param=param,
+            code="context_length_exceeded",
+        )
+
+
+def or_bos(tokenizer: Tokenizer, tokens: list[int], param: str) -> list[int]:
+    """A model cannot continue nothing, so an empty text starts from BOS."""
+    if tokens:
+        return tokens
+    if tokenizer.bos_token_id is None:
+        raise ApiError(
+            f"`{param}` is empty, and this model has no BOS token to start from. Send some text.",
+            param=param,
+            code="invalid_value",
+        )
+    return [tokenizer.bos_token_id]
+
+
+def echo(
+    tokenizer: Tokenizer,
+    prompt: Prompt,
+    tokens: list[int],
+    hidden: frozenset[int],
+    *,
+    add_special_tokens: bool,
+) -> Echo:
+    """A text is echoed as it was sent, even where tokenizing would normalise it."""
+    if isinstance(prompt, str):
+        offsets = tokenizer.offsets(prompt, add_special_tokens=add_special_tokens)
+        if offsets:
+            return Echo(prompt, offsets)
+    texts = list(map(Detokenizer(tokenizer, hidden).push, tokens))
+    offsets = list(accumulate(map(len, texts[:-1]), initial=0))
+    return Echo(prompt if isinstance(prompt, str) else "".join(texts), offsets)

@@ -1,0 +1,159 @@
+"""A request's life: find the adapter, be admitted, generate, and release on every way out."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import ExitStack, asynccontextmanager, closing
+
+from starlette.requests import Request
+
+from adapters.errors import AdapterChangedError, AdapterError
+from adapters.identity import AdapterRef
+from app.errors import ApiError
+from app.generation.choice import Choice
+from app.generation.job import Job, Order, Piece
+from app.generation.tokenizer import Tokenizer
+from app.metrics import Outcome
+from app.service import Service, service_of
+from engines.protocol import Delta, Generation, InvalidRequestError, Summary
+
+Planner = Callable[[AdapterRef | None], Awaitable[Job]]
+"""Makes the job once the adapter is known, which can bring its own chat template."""
+
+_ATTEMPTS = 3
+_DELTAS_PER_TURN = 1024
+"""A reader that has fallen behind catches up in turns, with other requests in between."""
+
+
+class Run:
+    """One submitted request. Read it once, with `pieces` or with `whole`."""
+
+    def __init__(
+        self,
+        job: Job,
+        model: str,
+        generation: Generation,
+        tokenizer: Tokenizer,
+        on_tokens: Callable[[int], None],
+    ) -> None:
+        self.job = job
+        self.model = model
+        self.prompt_tokens = sum(map(len, job.request.prompts))
+        self.completion_tokens = 0
+        self.done = False
+        self._generation = generation
+        self._batches = aiter(generation)
+        self._backlog: list[Delta] = []
+        self._on_tokens = on_tokens
+        self._open = len(job.request.prompts) * len(job.request.seeds)
+        self._choices = [Choice(job, index, tokenizer) for index in range(self._open)]
+
+    @property
+    def summary(self) -> Summary:
+        """Complete once `done`."""
+        return self._generation.summary
+
+    def seed(self, index: int) -> int:
+        seeds = self.job.request.seeds
+        return seeds[index % len(seeds)]
+
+    def prompt_index(self, index: int) -> int:
+        return index // len(self.job.request.seeds)
+
+    async def begin(self) -> None:
+        """Wait for the first deltas. Whatever the engine refuses, it has refused by then."""
+        self._backlog = await anext(self._batches)
+
+    async def pieces(self) -> list[Piece]:
+        """Wait for news, and return one piece for each choice that has any."""
+        return [choice.take() for choice in await self._advance()]
+
+    async def whole(self) -> list[Piece]:
+        """Wait for the end, and return every choice in one piece."""
+        while not self.done:
+            await self._advance()
+        return [choice.take() for choice in self._choices]
+
+    async def _advance(self) -> dict[Choice, None]:
+        if self._backlog:
+            await asyncio.sleep(0)
+        else:
+            self._backlog = await anext(self._batches)
+        deltas, self._backlog = self._backlog[:_DELTAS_PER_TURN], self._backlog[_DELTAS_PER_TURN:]
+        changed: dict[Choice, None] = {}
+        count = 0
+        for delta in deltas:
+            choice = self._choices[delta.choice]
+            if choice.finished:
+                continue
+            changed[choice] = None
+            count += choice.add(delta)
+            if choice.finished:
+                self._open -= 1
+                if not delta.finish_reason:
+                    self._generation.stop(delta.choice)
+        if count:
+            self.completion_tokens += count
+            self._on_tokens(count)
+        if not self._open:
+            # The summary goes out with the last piece, and comes after the engine's last delta.
+            async for _ in self._batches:
+                pass
+            self.done = True
+        return changed
+
+
+@asynccontextmanager
+async def start(http: Request, order: Order, plan: Planner) -> AsyncIterator[Run]:
+    """Yields once the first tokens are in, so every refusal comes before a response begins."""
+    service = service_of(http)
+    adapter = await service.catalog.resolve(order.model, order.lora)
+    name = adapter.name if adapter else service.catalog.base_name
+    ticket = service.traffic.admit(http, name, adapter=adapter is not None, choices=order.choices)
+    run: Run | None = None
+    outcome: Outcome = "cancelled"
+    try:
+        with ExitStack() as held:
+            for attempt in range(1, _ATTEMPTS + 1):
+                try:
+                    run = await _submit(service, name, adapter, plan, ticket.on_tokens, held)
+                    break
+                except AdapterChangedError:
+                    if attempt == _ATTEMPTS:
+                        raise
+                    held.close()
+                    await service.catalog.refresh(name)
+                    adapter = await service.catalog.resolve(order.model, order.lora)
+            assert run
+            yield run
+    except (ApiError, AdapterError, InvalidRequestError):
+        outcome = "refused"
+        raise
+    except Exception:
+        outcome = "error"
+        raise
+    finally:
+        if run is None:
+            ticket.finish(outcome)
+        else:
+            ticket.finish(
+                "ok" if run.done else outcome,
+                prompt_tokens=run.prompt_tokens,
+                completion_tokens=run.completion_tokens,
+                summary=run.summary if run.done else None,
+            )
+
+
+async def _submit(
+    service: Service,
+    name: str,
+    adapter: AdapterRef | None,
+    plan: Planner,
+    on_tokens: Callable[[int], None],
+    held: ExitStack,
+) -> Run:
+    held.enter_context(service.catalog.using(adapter))
+    job = await plan(adapter)
+    generation = held.enter_context(closing(service.engine.generate(job.request)))
+    run = Run(job, name, generation, service.tokenizer, on_tokens)
+    await run.begin()
+    return run

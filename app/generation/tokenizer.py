@@ -1,0 +1,152 @@
+"""The model's tokenizer, reduced to what serving needs."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from engines.protocol import StartupError
+
+_FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_BYTE_OF_LETTER: dict[str, int] = {letter: byte for byte, letter in bytes_to_unicode().items()}
+_SHORT_TEXT = 2048
+
+
+class Tokenizer:
+    """Safe to use from several threads."""
+
+    def __init__(self, folder: Path, trust_remote_code: bool) -> None:
+        try:
+            self._hf: Any = AutoTokenizer.from_pretrained(
+                folder, trust_remote_code=trust_remote_code
+            )
+            config = _read_json(folder / "config.json")
+            generation = _read_json(folder / "generation_config.json")
+        except Exception as error:  # transformers has no error type of its own for this
+            reason = " ".join(str(error).split())
+            remedy = " Pass --trust-remote-code." if "trust_remote_code" in reason else ""
+            raise StartupError(
+                f"Cannot load the tokenizer in {folder}: {reason}{remedy}"
+            ) from error
+        # Tokenizers that ship their own code have no Rust back end.
+        self._backend: Any = getattr(self._hf, "backend_tokenizer", None)
+        if self._backend:
+            self._backend.no_truncation()
+            self._backend.no_padding()
+
+        vocabulary = self._hf.get_vocab()
+        self._known = frozenset(vocabulary.values())
+        added = self._hf.added_tokens_decoder
+        self.added_tokens: Mapping[str, int] = {token.content: i for i, token in added.items()}
+        self.special_ids = frozenset(
+            [*self._hf.all_special_ids, *(i for i, token in added.items() if token.special)]
+        )
+        if self._known <= self.special_ids:
+            raise StartupError(f"{folder} has no tokenizer. Put the model's tokenizer.json there.")
+        self.chat_templates: str | Mapping[str, str] | None = self._hf.chat_template
+        self._anchor: int = vocabulary.get("a", min(self._known))
+        self.token_bytes = cache(self._token_bytes)
+
+        # Multimodal checkpoints and prebuilt TensorRT engines nest the decoder's config.
+        config = config | (config.get("text_config") or config.get("pretrained_config") or {})
+        rows = config.get("vocab_size") or max(self._known) + 1
+        self.unknown_token_ids = tuple(i for i in range(rows) if i not in self._known)
+        ends = [self._hf.eos_token_id, config.get("eos_token_id"), generation.get("eos_token_id")]
+        self.eos_token_ids = _ids(ends, rows)
+        starts = [self._hf.bos_token_id, config.get("bos_token_id"), generation.get("bos_token_id")]
+        self.bos_token_id = next(iter(_ids(starts, rows)), None)
+
+    def knows(self, token: int) -> bool:
+        return token in self._known
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        tokens: list[int]
+        if not self._backend:
+            tokens = self._hf.encode(text, add_special_tokens=add_special_tokens)
+        elif len(text) < _SHORT_TEXT:
+            tokens = self._backend.encode(text, add_special_tokens=add_special_tokens).ids
+        else:  # only the batch calls release the GIL
+            batch = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+            tokens = batch[0].ids
+        return tokens[1:] if add_special_tokens and self._doubles_bos(text, tokens) else tokens
+
+    def offsets(self, text: str, *, add_special_tokens: bool) -> list[int] | None:
+        """Where each token of `encode(text)` starts in `text`, if this tokenizer can tell."""
+        if not self._backend:
+            return None
+        encoding = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)[0]
+        # A token starts where the one before ended, since some tokenizers trim spaces from spans.
+        offsets, reached = [], 0
+        for start, end in encoding.offsets:
+            offsets.append(min(start, reached) if end else reached)
+            reached = max(reached, end)
+        doubled = add_special_tokens and self._doubles_bos(text, encoding.ids)
+        return offsets[1:] if doubled else offsets
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """Special tokens are kept."""
+        text: str
+        if self._backend:
+            text = self._backend.decode(tokens, skip_special_tokens=False)
+        else:
+            text = self._hf.decode(tokens, clean_up_tokenization_spaces=False)
+        return text
+
+    def token_name(self, token: int) -> str:
+        """The token as the vocabulary spells it, such as `Ġthe`."""
+        return str(self._hf.convert_ids_to_tokens(token)) if token in self._known else ""
+
+    def token_text(self, token: int) -> str:
+        """For log-probabilities. A part of a character is spelled as OpenAI does: `bytes:\\xe4`."""
+        raw = self.token_bytes(token)
+        try:
+            return raw.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+
+    def render_chat(self, template: str, messages: list[dict[str, Any]], **options: Any) -> str:
+        """transformers runs the template in Jinja's immutable sandbox."""
+        return str(
+            self._hf.apply_chat_template(
+                messages, chat_template=template, tokenize=False, **options
+            )
+        )
+
+    def _token_bytes(self, token: int) -> bytes:
+        """What the token adds in the middle of a text. An unknown id adds nothing."""
+        if token not in self._known:
+            return b""
+        # Decoded alone, a SentencePiece token would lose its leading space.
+        text = self.decode([self._anchor, token]).removeprefix(self.decode([self._anchor]))
+        if "\ufffd" not in text:
+            return text.encode()
+        name = self._hf.convert_ids_to_tokens(token)
+        if isinstance(name, bytes):
+            return name
+        if match := _FALLBACK_BYTE.fullmatch(name):
+            return bytes.fromhex(match[1])
+        if all(letter in _BYTE_OF_LETTER for letter in name):
+            return bytes(_BYTE_OF_LETTER[letter] for letter in name)
+        return text.encode()
+
+    def _doubles_bos(self, text: str, tokens: list[int]) -> bool:
+        """Whether the tokenizer put a BOS before one that the text has written out."""
+        bos = self.bos_token_id
+        if bos is None or tokens[:2] != [bos, bos]:
+            return False
+        return self.encode(text[:256], add_special_tokens=False)[:2] != [bos, bos]
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+
+
+def _ids(values: list[int | list[int] | None], rows: int) -> tuple[int, ...]:
+    """Configs give one id, several or none."""
+    flat = [i for value in values for i in (value if isinstance(value, list) else [value])]
+    return tuple(dict.fromkeys(i for i in flat if i is not None and 0 <= i < rows))
