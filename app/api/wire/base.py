@@ -6,7 +6,6 @@ from typing import Annotated, Any, ClassVar, TypeVar
 from pydantic import (
     BaseModel,
     ConfigDict,
-    FailFast,
     Field,
     ValidationError,
     ValidatorFunctionWrapHandler,
@@ -20,7 +19,7 @@ from app.errors import ApiError
 T = TypeVar("T")
 
 Json = dict[str, Any]
-Items = Annotated[list[T], FailFast()]
+Items = Annotated[list[T], Field(fail_fast=True)]
 """A list that costs one error, not one for each of a million bad items."""
 Word = Annotated[str, Field(max_length=limits.WORD_CHARS)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
