@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, Any
 from fastapi import FastAPI
 from starlette.types import Receive, Scope, Send
 
-from adapters.errors import LoraplexError
 from app.api import errors, health
 from app.api.gate import Gate
 from app.lifecycle import Lifecycle
@@ -23,7 +22,7 @@ from app.metrics import Metrics
 from app.settings import Settings
 from app.traffic import Traffic
 from engines.checkpoint import resolve_checkpoint
-from engines.protocol import Engine, EngineConfig, Event, Listener, Progress, StartupError
+from engines.protocol import Engine, EngineConfig, Event, Listener, Progress
 
 if TYPE_CHECKING:
     from app.catalog import Catalog
@@ -67,7 +66,7 @@ class Server:
         from app.catalog import Catalog
         from app.service import Service
 
-        self._catalog = catalog = Catalog(settings, engine)
+        self._catalog = catalog = Catalog(settings, engine, tokenizer)
         self._cleanup.push_async_callback(catalog.close)
         await catalog.start()
         traffic = Traffic(settings, self._metrics, self.lifecycle)
@@ -140,9 +139,4 @@ def version() -> str:
 def _load_tokenizer(folder: Path, settings: Settings) -> "Tokenizer":
     from app.generation.tokenizer import Tokenizer
 
-    try:
-        return Tokenizer(folder, settings.trust_remote_code)
-    except LoraplexError:
-        raise
-    except Exception as error:  # transformers raises every kind for a damaged folder.
-        raise StartupError(f"Cannot read the tokenizer of {settings.model}: {error}") from error
+    return Tokenizer(folder, settings.trust_remote_code)

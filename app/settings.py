@@ -1,4 +1,4 @@
-"""Every setting of `loraplex serve`, declared once: the flags and their help are built from this."""
+"""Every setting of `loraplex serve`, declared once: the flags and their help are built from it."""
 
 import json
 import logging

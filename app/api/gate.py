@@ -13,7 +13,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from app.api.auth import api_key_refusal
-from app.api.errors import error_response
+from app.api.errors import CLIENT_CLOSED, error_response
 from app.api.health import LIVE_PATHS, READY_PATHS
 from app.lifecycle import Lifecycle
 from app.metrics import Metrics
@@ -24,8 +24,6 @@ KEYLESS_PATHS = frozenset({*READY_PATHS, *LIVE_PATHS, "/dashboard"})
 """The dashboard's page holds no data; it asks for the key and sends it to /dashboard/data."""
 PROBE_PATHS = KEYLESS_PATHS | {"/metrics", "/dashboard/data"}
 """Polled all day: not logged, not waited for by a drain, and answered until the process exits."""
-CLIENT_CLOSED = 499
-"""nginx's status for a client that left before the response began."""
 
 _REQUEST_ID = re.compile(r"[ -~]{1,200}")
 

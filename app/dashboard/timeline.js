@@ -1,0 +1,131 @@
+// The canvas: one column for each forward pass, with its duration in a strip below.
+
+const BASE = "";
+const BASE_COLOUR = "#8b94a8";
+const PALETTE = [
+  "#4c8dff", "#2fc6a4", "#f5a54a", "#ee6c9b", "#9d7bf5", "#a9cf4f",
+  "#45c4e8", "#ef6a55", "#e6cf4d", "#cf72e0", "#3f9e6b", "#b58863",
+];
+const colours = new Map([[BASE, BASE_COLOUR]]);
+
+// An adapter keeps its colour for as long as the page is open.
+function colourOf(name) {
+  if (!colours.has(name)) {
+    const index = colours.size - 1;
+    colours.set(name, PALETTE[index] ?? `hsl(${(index * 137.5) % 360} 60% ${48 + (index % 3) * 9}%)`);
+  }
+  return colours.get(name);
+}
+
+// [name, requests] in a fixed order, so that an adapter reads as a band across the passes.
+// An engine that cannot tell whose requests they are gets one grey band.
+function bandsOf(step) {
+  if (!step.adapters) return [[BASE, step.requests]];
+  return Object.entries(step.adapters).sort(([a], [b]) => (a < b ? -1 : 1));
+}
+
+function milliseconds(seconds) {
+  return `${(seconds * 1000).toFixed(seconds < 0.01 ? 1 : 0)} ms`;
+}
+
+function ago(seconds) {
+  if (seconds < 90) return `${seconds.toFixed(seconds < 10 ? 1 : 0)} s ago`;
+  return seconds < 5400 ? `${Math.round(seconds / 60)} min ago` : `${Math.round(seconds / 3600)} h ago`;
+}
+
+class Timeline {
+  static LEFT = 54;
+  static TOP = 18;
+  static STRIP = 36;
+  static IDLE_SECONDS = 0.5;
+
+  constructor(canvas) {
+    this.canvas = canvas;
+    this.steps = [];
+    this.slots = 1;
+    this.now = 0;
+    this.hovered = null;
+  }
+
+  show(steps, slots, now) {
+    Object.assign(this, { steps: steps.slice(-slots), slots, now });
+    this.draw();
+  }
+
+  get pitch() {
+    return (this.canvas.clientWidth - Timeline.LEFT) / this.slots;
+  }
+
+  // The newest pass is at the right edge.
+  xOf(index) {
+    return Timeline.LEFT + (this.slots - this.steps.length + index) * this.pitch;
+  }
+
+  stepAt(x) {
+    return this.steps[Math.floor((x - this.xOf(0)) / this.pitch)] ?? null;
+  }
+
+  draw() {
+    const { canvas, steps, pitch } = this;
+    const { LEFT, TOP, STRIP } = Timeline;
+    const [width, height] = [canvas.clientWidth, canvas.clientHeight];
+    [canvas.width, canvas.height] = [width * devicePixelRatio, height * devicePixelRatio];
+    if (!steps.length) return;
+    const pen = canvas.getContext("2d");
+    const style = getComputedStyle(canvas);
+    const ink = (name) => style.getPropertyValue(`--${name}`);
+    const snap = (value) => Math.round(value * devicePixelRatio) / devicePixelRatio;
+    const box = (colour, x, y, w, h) => {
+      pen.fillStyle = colour;
+      pen.fillRect(snap(x), snap(y), snap(x + w) - snap(x), snap(y + h) - snap(y));
+    };
+    const label = (text, x, y, align, colour = "muted") => {
+      Object.assign(pen, { fillStyle: ink(colour), textAlign: align, textBaseline: "middle" });
+      pen.fillText(text, x, y);
+    };
+    pen.scale(devicePixelRatio, devicePixelRatio);
+    pen.font = `11px ${style.fontFamily}`;
+
+    const stripFloor = height - 20;
+    const floor = stripFloor - STRIP - 14;
+    const most = Math.max(4, ...steps.map((step) => step.requests));
+    const tick = 2 ** Math.ceil(Math.log2(most / 5));
+    const rows = Math.ceil(most / tick) * tick;
+    const cell = (floor - TOP) / rows;
+    for (let row = 0; row <= rows; row += tick) {
+      box(ink("line"), LEFT, floor - row * cell, width - LEFT, 1);
+      label(row, LEFT - 8, floor - row * cell, "right");
+    }
+    const slowest = Math.max(1e-4, ...steps.map((step) => step.seconds));
+    box(ink("line"), LEFT, stripFloor, width - LEFT, 1);
+    label(milliseconds(slowest), LEFT - 8, stripFloor - STRIP + 5, "right");
+    label("time", LEFT - 8, stripFloor - 4, "right");
+    if (steps.some((step) => step.blocked.length)) label("held", LEFT - 8, 5, "right", "warn");
+
+    const column = pitch - (pitch >= 8 ? 2 : pitch >= 3 ? 1 : 0);
+    const seam = cell >= 10 ? 2 : cell >= 5 ? 1 : 0;
+    const labelEvery = Math.ceil(170 / pitch);
+    steps.forEach((step, index) => {
+      const x = this.xOf(index);
+      pen.globalAlpha = this.hovered && step !== this.hovered ? 0.45 : 1;
+      let row = 0;
+      for (const [name, count] of bandsOf(step)) {
+        for (let left = count; left > 0; ) {
+          const part = seam ? Math.min(1, left) : left;
+          [row, left] = [row + part, left - part];
+          box(colourOf(name), x, floor - row * cell + seam, column, Math.max(0, part * cell - seam));
+        }
+      }
+      const bar = Math.max(1, (STRIP * step.seconds) / slowest);
+      box(ink(step.tokens > step.sequences ? "accent" : "muted"), x, stripFloor - bar, column, bar);
+      if (step.blocked.length) box(ink("warn"), x, 3, pitch, 4);
+      pen.globalAlpha = 1;
+      if (index && step.at - step.seconds - steps[index - 1].at > Timeline.IDLE_SECONDS) {
+        for (let y = TOP; y < stripFloor; y += 6) box(ink("text"), x - 1.5, y, 1, 3);
+      }
+      if ((steps.length - 1 - index) % labelEvery === 0 && x > 70) {
+        label(ago(Math.max(0, this.now - step.at)), x + column, height - 7, "right");
+      }
+    });
+  }
+}

@@ -1,0 +1,1 @@
+"""`loraplex doctor`: an exam over the public routes, and the verdict drawn from it."""

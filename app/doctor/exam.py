@@ -1,0 +1,196 @@
+"""Send the same load one by one and then together, and read what the engine counted."""
+
+import asyncio
+import random
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import cycle, islice
+from typing import Any
+
+import aiohttp
+import msgspec
+from prometheus_client.parser import text_string_to_metric_families
+
+from adapters.errors import LoraplexError
+
+PROMPT_TOKENS = 128
+OUTPUT_TOKENS = (16, 256)
+"""The range of a request's length: long enough to overlap the others on the fastest model."""
+SECONDS_PER_REQUEST = 1.0
+TIMEOUT = 120
+
+
+class InconclusiveError(LoraplexError):
+    """The exam could not be carried out, which says nothing about batching."""
+
+
+class _RefusedError(InconclusiveError):
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+@dataclass(frozen=True)
+class Round:
+    seconds: float
+    steps: int
+    ratio: float
+    """Requests in the average forward pass."""
+    blocked: Mapping[str, float]
+    """By limit, the share of passes in which it kept a request waiting."""
+
+
+@dataclass(frozen=True)
+class Exam:
+    engine: Mapping[str, str]
+    """The labels of `loraplex_engine_info`."""
+    base: str
+    models: Sequence[str]
+    """One for each client."""
+    prompt_tokens: int
+    output_tokens: int
+    alone: Round
+    together: Round
+
+    @property
+    def speedup(self) -> float:
+        return self.alone.seconds / self.together.seconds
+
+
+class _Scrape:
+    def __init__(self, text: str) -> None:
+        try:
+            self._samples = [s for f in text_string_to_metric_families(text) for s in f.samples]
+        except ValueError:
+            self._samples = []
+        if not self.labels("loraplex_engine_info"):
+            raise InconclusiveError("its /metrics has no loraplex series, so it is not loraplex.")
+
+    def total(self, name: str) -> float:
+        return sum(sample.value for sample in self._samples if sample.name == name)
+
+    def labels(self, name: str) -> dict[str, str]:
+        return next((sample.labels for sample in self._samples if sample.name == name), {})
+
+    def blocked(self) -> dict[str, float]:
+        name = "loraplex_admission_blocked_total"
+        return {s.labels["reason"]: s.value for s in self._samples if s.name == name}
+
+
+async def examine(root: str, headers: Mapping[str, str], clients: int) -> Exam:
+    timeout, connector = aiohttp.ClientTimeout(TIMEOUT), aiohttp.TCPConnector(limit=0)
+    try:
+        async with aiohttp.ClientSession(
+            headers=headers, timeout=timeout, connector=connector
+        ) as session:
+            return await _Examiner(session, root).run(clients)
+    except TimeoutError:
+        raise InconclusiveError(f"a request had no answer within {TIMEOUT} s.") from None
+    except aiohttp.ClientError as error:
+        raise InconclusiveError(f"{root} is not answering ({error}).") from None
+
+
+class _Examiner:
+    def __init__(self, session: aiohttp.ClientSession, root: str) -> None:
+        self._session = session
+        self._root = root
+
+    async def run(self, clients: int) -> Exam:
+        first = await self._scrape()
+        engine = first.labels("loraplex_engine_info")
+        on_device = first.labels("vllm:lora_requests_info").get("running_lora_adapters", "")
+        base, adapters = await self._choose_models(clients, set(on_device.split(",")))
+        models = list(islice(cycle([*adapters, base]), clients))
+
+        context, per_pass = int(engine["max_model_len"]), int(engine["max_num_batched_tokens"])
+        prompt = max(1, min(PROMPT_TOKENS, context // 4, 8 * per_pass))
+        fewest, most = OUTPUT_TOKENS
+        probe = await self._round([base], 1, min(8, context - 1), together=False)
+        affordable = int(SECONDS_PER_REQUEST * min(8, context - 1) / probe.seconds)
+        output = min(max(fewest, affordable), most, context - prompt)
+
+        alone = await self._round(models, prompt, output, together=False)
+        together = await self._round(models, prompt, output, together=True)
+        return Exam(engine, base, models, prompt, output, alone, together)
+
+    async def _choose_models(self, count: int, on_device: set[str]) -> tuple[str, list[str]]:
+        """The base model and some adapters that answer, each of them now warm."""
+        listed: list[dict[str, Any]] = msgspec.json.decode(await self._call("/v1/models"))["data"]
+        base = next(model["id"] for model in listed if not model.get("parent"))
+        await self._complete(base, 1, 1)
+        # Adapters already on the device come first, so that the exam evicts as few as it can.
+        names = sorted(
+            (m["id"] for m in listed if m.get("parent")), key=lambda n: n not in on_device
+        )
+        usable: list[str] = []
+        for name in names[: 4 * count]:
+            if len(usable) == count:
+                break
+            try:
+                await self._complete(name, 1, 1)
+                usable.append(name)
+            except _RefusedError as error:
+                if error.status not in (400, 404):
+                    raise
+        return base, usable
+
+    async def _round(self, models: list[str], prompt: int, output: int, *, together: bool) -> Round:
+        # Opening the connections first lets the requests arrive at the same moment.
+        await asyncio.gather(*(self._call("/health/live") for _ in models))
+        before, began = await self._scrape(), time.perf_counter()
+        if together:
+            requests = [self._complete(model, prompt, output) for model in models]
+            for result in await asyncio.gather(*requests, return_exceptions=True):
+                if result:
+                    raise result
+        else:
+            for model in models:
+                await self._complete(model, prompt, output)
+        seconds = time.perf_counter() - began
+        after = await self._settled_scrape()
+
+        def gain(name: str) -> float:
+            return after.total(name) - before.total(name)
+
+        steps = int(gain("loraplex_step_requests_count"))
+        if steps <= 0 or gain("process_start_time_seconds"):
+            raise InconclusiveError(
+                "its metrics did not follow the requests. If this URL is a load balancer, "
+                "give the URL of one replica."
+            )
+        earlier = before.blocked()
+        blocked = {limit: (n - earlier[limit]) / steps for limit, n in after.blocked().items()}
+        return Round(seconds, steps, gain("loraplex_step_requests_sum") / steps, blocked)
+
+    async def _settled_scrape(self) -> _Scrape:
+        """An engine whose statistics are polled reports its last passes a moment late."""
+        await asyncio.sleep(0.3)
+        return await self._scrape()
+
+    async def _scrape(self) -> _Scrape:
+        return _Scrape((await self._call("/metrics")).decode(errors="replace"))
+
+    async def _complete(self, model: str, prompt: int, output: int) -> None:
+        # Random ids miss the prefix cache, and these are in every vocabulary.
+        ids = random.choices(range(16, 256), k=prompt)
+        body = {"model": model, "prompt": ids, "max_tokens": output}
+        await self._call("/v1/completions", body | {"temperature": 0, "ignore_eos": True})
+
+    async def _call(self, path: str, body: Mapping[str, Any] | None = None) -> bytes:
+        method = "POST" if body else "GET"
+        async with self._session.request(method, self._root + path, json=body) as response:
+            content = await response.read()
+        if response.status == 401:
+            raise InconclusiveError("the server wants a key. Pass the right one with --api-key.")
+        if response.status != 200:
+            message = f"{path} answered {response.status}: {_reason(content)}"
+            raise _RefusedError(message, response.status)
+        return content
+
+
+def _reason(content: bytes) -> str:
+    try:
+        return str(msgspec.json.decode(content)["error"]["message"])
+    except (msgspec.DecodeError, KeyError, TypeError):
+        return "this does not look like a loraplex server."
