@@ -1,0 +1,48 @@
+"""What may name an adapter, and how a request's `model` and `lora` choose one."""
+
+from collections.abc import Container
+
+from app.errors import ApiError
+
+MAX_NAME = 255
+
+
+def name_problem(name: str, base_name: str) -> str | None:
+    if name == base_name:
+        return "The base model has this name. Rename the adapter, or set --served-model-name."
+    if "," in name:
+        return "The name has a comma, which routers take for a list of adapters. Rename it."
+    if not (0 < len(name) <= MAX_NAME and name.isprintable()):
+        return f"A name is 1 to {MAX_NAME} printable characters. Rename the adapter."
+    return None
+
+
+def choose_adapter(
+    model: str | None, lora: str | None, base_name: str, known: Container[str]
+) -> tuple[str | None, str]:
+    """The adapter's name, or None for the base model; and the field that says so."""
+    if model is None or model == base_name:
+        return lora, "lora"
+    name = model if model in known else model.removeprefix(f"{base_name}:")
+    if lora is None or lora == name:
+        return name, "model"
+    if name not in known:
+        raise not_found(name, "model")
+    raise ApiError(
+        f"The request names two adapters, {_shown(name)} in model and {_shown(lora)} in lora. "
+        "Name one.",
+        param="lora",
+    )
+
+
+def not_found(name: str, param: str, *, unloaded: bool = False) -> ApiError:
+    message = (
+        f"Adapter {_shown(name)} was unloaded. Load it again with /v1/load_lora_adapter."
+        if unloaded
+        else f"The model {_shown(name)} does not exist. GET /v1/models lists the served names."
+    )
+    return ApiError(message, status=404, param=param, code="model_not_found")
+
+
+def _shown(name: str) -> str:
+    return repr(name[:MAX_NAME])
