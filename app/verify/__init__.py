@@ -1,0 +1,1 @@
+"""Whether a server, any OpenAI-compatible one, answers as transformers + PEFT do."""
