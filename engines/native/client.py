@@ -1,0 +1,209 @@
+"""The front end's side of the native engine: it starts the process and sorts its frames."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import socket
+import sys
+from collections.abc import Mapping
+
+import msgspec
+
+from adapters.identity import AdapterInfo, AdapterRef
+from engines.mailbox import Mailbox
+from engines.native import messages
+from engines.native.config import read_config
+from engines.native.messages import Frame
+from engines.protocol import (
+    EngineConfig,
+    EngineError,
+    EngineInfo,
+    Generation,
+    Listener,
+    Load,
+    Request,
+    Resident,
+    StartupError,
+)
+
+_FRAMES = msgspec.msgpack.Decoder(Frame)
+
+
+class NativeEngine:
+    info: EngineInfo
+
+    def __init__(self, config: EngineConfig, listener: Listener) -> None:
+        self.load = Load()
+        self._config = config
+        self._listener = listener
+        self._ids = itertools.count()
+        self._mailboxes: dict[int, Mailbox] = {}
+        self._loads: dict[int, asyncio.Future[AdapterInfo]] = {}
+        self._residents: dict[str, Resident] = {}
+        self._process: asyncio.subprocess.Process | None = None
+        self._writer: asyncio.StreamWriter | None = None
+        self._tasks: list[asyncio.Task[None]] = []
+        self._heard = False
+        self._error: EngineError | None = None
+        self._failed = asyncio.Event()
+
+    @property
+    def residents(self) -> Mapping[str, Resident]:
+        return self._residents
+
+    async def start(self) -> None:
+        _refuse_foreign_flags(self._config)
+        try:
+            reader = await self._spawn()  # it imports torch while the config is read here
+            model = await asyncio.to_thread(read_config, self._config.model)
+            self._send(messages.Start(self._config, model))
+            while not (ready := (await self._receive(reader)).ready):
+                pass
+        except BaseException as error:
+            await self.close()
+            if isinstance(error, EngineError):
+                raise StartupError(str(error)) from None
+            raise
+        self.info = ready
+        self._tasks = [asyncio.create_task(self._read(reader)), asyncio.create_task(self._watch())]
+
+    def generate(self, request: Request) -> Generation:
+        key = next(self._ids)
+
+        def cancel() -> None:
+            self._mailboxes.pop(key, None)
+            self._send(messages.Cancel(key))
+
+        mailbox = Mailbox(lambda choice: self._send(messages.Stop(key, choice)), cancel)
+        if self._error:
+            mailbox.fail(EngineError(str(self._error)))
+        else:
+            self._send(messages.Submit(key, request))
+            self._mailboxes[key] = mailbox
+        return mailbox
+
+    async def load_adapter(self, adapter: AdapterRef, *, pinned: bool = False) -> AdapterInfo:
+        if self._error:
+            raise EngineError(str(self._error))
+        key = next(self._ids)
+        self._loads[key] = asyncio.get_running_loop().create_future()
+        self._send(messages.LoadAdapter(key, adapter, pinned))
+        return await asyncio.shield(self._loads[key])
+
+    def unload_adapter(self, adapter: AdapterRef) -> None:
+        self._send(messages.UnloadAdapter(adapter.version))
+
+    async def failed(self) -> EngineError:
+        await self._failed.wait()
+        assert self._error
+        return self._error
+
+    async def close(self) -> None:
+        self._end(EngineError("The server is shutting down. Send the request again."))
+        if self._process:
+            await self._process.wait()
+
+    async def _spawn(self) -> asyncio.StreamReader:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", "engines.native.worker", str(theirs.fileno())),
+                pass_fds=[theirs.fileno()],
+                stdin=asyncio.subprocess.DEVNULL,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                start_new_session=True,  # Ctrl-C reaches the front end alone, which then drains
+            )
+        reader, self._writer = await asyncio.open_unix_connection(sock=ours)
+        return reader
+
+    def _send(self, message: messages.Start | messages.Command) -> None:
+        if self._writer and not self._writer.is_closing():
+            self._writer.write(messages.encode(message))
+
+    async def _receive(self, reader: asyncio.StreamReader) -> Frame:
+        try:
+            size = int.from_bytes(await reader.readexactly(messages.HEADER_BYTES))
+            frame = _FRAMES.decode(await reader.readexactly(size))
+        except (asyncio.IncompleteReadError, ConnectionError):
+            raise EngineError(
+                "The engine's process ended unexpectedly. If the log gives no reason, the system "
+                "may have killed it for lack of memory."
+            ) from None
+        if frame.fatal:
+            raise EngineError(frame.fatal)
+        for event in frame.events:
+            self._listener(event)
+        return frame
+
+    async def _read(self, reader: asyncio.StreamReader) -> None:
+        try:
+            while True:
+                self._deliver(await self._receive(reader))
+        except Exception as error:
+            known = isinstance(error, EngineError)
+            self._fail(str(error) if known else f"Handling the engine's output failed: {error!r}")
+
+    def _deliver(self, frame: Frame) -> None:
+        self._heard = True
+        self.load = frame.load or self.load
+        for version, resident in frame.residents.items():
+            if resident:
+                self._residents[version] = resident
+            else:
+                self._residents.pop(version, None)
+        for key, delta in frame.deltas:
+            if mailbox := self._mailboxes.get(key):
+                mailbox.post(delta)
+        for key, summary in frame.finished:
+            if mailbox := self._mailboxes.pop(key, None):
+                mailbox.finish(summary)
+        for key, info in frame.loaded:
+            self._loads.pop(key).set_result(info)
+        for key, refusal in frame.refused:
+            if mailbox := self._mailboxes.pop(key, None):
+                mailbox.fail(refusal.error())
+            elif load := self._loads.pop(key, None):
+                load.set_exception(refusal.error())
+
+    async def _watch(self) -> None:
+        """Counts silent naps, not the clock, so that a pause of this process is not a stall."""
+        naps, silent = 8, 0
+        while silent < naps:
+            self._heard = False
+            await asyncio.sleep(self._config.stall_timeout / naps)
+            silent = 0 if self._heard else silent + 1
+        self._fail(
+            f"The engine stalled: it did nothing for {self._config.stall_timeout:g} s. "
+            "If one step can really take that long, raise --stall-timeout."
+        )
+
+    def _fail(self, message: str) -> None:
+        self._end(EngineError(message))
+        self._failed.set()
+
+    def _end(self, error: EngineError) -> None:
+        self._error = self._error or error
+        for task in self._tasks:
+            task.cancel()
+        for mailbox in self._mailboxes.values():
+            mailbox.fail(EngineError(str(error)))
+        for load in self._loads.values():
+            load.set_exception(EngineError(str(error)))
+        self._mailboxes.clear()
+        self._loads.clear()
+        if self._writer:
+            self._writer.close()
+        if self._process:
+            with contextlib.suppress(ProcessLookupError):
+                self._process.kill()  # it keeps nothing that needs saving
+
+
+def _refuse_foreign_flags(config: EngineConfig) -> None:
+    for flag, is_set in (
+        ("--tensor-parallel-size", config.tensor_parallel_size != 1),
+        ("--pipeline-parallel-size", config.pipeline_parallel_size != 1),
+        ("--engine-option", config.options),
+    ):
+        if is_set:
+            raise StartupError(f"{flag} needs --engine trtllm; the native engine cannot honour it.")

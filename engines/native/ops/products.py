@@ -1,0 +1,96 @@
+"""Matrix products in PyTorch, with an adapter's share, for any device."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from engines.native.ops.interface import Group
+from engines.native.packing import Update
+from engines.native.weights import Linear
+
+
+def lay_out(weight: Tensor) -> Tensor:
+    """On the CPU, oneDNN's blocked layout: with few rows it is several times faster."""
+    if weight.is_cuda or not onednn_supports(weight.dtype):
+        return weight
+    packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, 16)
+    return packed
+
+
+def onednn_supports(dtype: torch.dtype) -> bool:
+    if not torch.backends.mkldnn.is_available():
+        return False
+    if dtype == torch.bfloat16:
+        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return dtype == torch.float32
+
+
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if weight.is_mkldnn:
+        y: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+        return y
+    return F.linear(x, weight, bias)
+
+
+def wide_product(x: Tensor, weight: Tensor) -> Tensor:
+    """A float32 result, which on a GPU is never rounded to the model's dtype."""
+    if x.is_cuda and x.dtype != torch.float32:
+        return torch.mm(x, weight.T, out_dtype=torch.float32)
+    return product(x, weight).float()
+
+
+class Products:
+    """With `block`, every product has that many rows, so no row's bits depend on the batch."""
+
+    def __init__(self, block: int | None = None) -> None:
+        self._block = block
+
+    def linear(self, x: Tensor, linear: Linear, groups: list[Group]) -> Tensor:
+        y = self._by_blocks(lambda rows: product(rows, linear.weight, linear.bias), x)
+        for group in groups:
+            if group.adapter:
+                rows = slice(group.start, group.end)
+                outputs = y[rows].split(linear.widths, dim=1)
+                for module, out in zip(linear.modules, outputs, strict=True):
+                    if update := group.adapter.update(module):
+                        self._adapt(out, x[rows], update)
+        return y
+
+    def logits(self, x: Tensor, head: Linear, groups: list[Group]) -> Tensor:
+        y = self._by_blocks(lambda rows: wide_product(rows, head.weight), x)
+        for group in groups:
+            if update := group.adapter and group.adapter.update(head.modules[0]):
+                self._adapt(y[group.start : group.end], x[group.start : group.end], update)
+        return y
+
+    def embed(self, tokens: Tensor, table: Tensor, module: str, groups: list[Group]) -> Tensor:
+        y = table[tokens]
+        for group in groups:
+            if update := group.adapter and group.adapter.update(module):
+                ids, out = tokens[group.start : group.end], y[group.start : group.end]
+                if update.weight is not None:
+                    out.copy_(update.weight[ids])
+                self._expand(out, None if update.a is None else update.a.T[ids], update)
+        return y
+
+    def _adapt(self, y: Tensor, x: Tensor, update: Update) -> None:
+        weight, a = update.weight, update.a
+        if weight is not None:
+            y.copy_(self._by_blocks(lambda rows: wide_product(rows, weight), x))
+        self._expand(y, None if a is None else self._by_blocks(lambda r: F.linear(r, a), x), update)
+
+    def _expand(self, y: Tensor, low: Tensor | None, update: Update) -> None:
+        if update.gain is not None:
+            y *= update.gain
+        if low is not None and (b := update.b) is not None:
+            y += self._by_blocks(lambda rows: rows @ b, low)
+        if update.bias is not None:
+            y += update.bias
+
+    def _by_blocks(self, multiply: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        if self._block is None:
+            return multiply(x)
+        padded = F.pad(x, (0, 0, 0, -len(x) % self._block)).contiguous()
+        return torch.cat([multiply(rows) for rows in padded.split(self._block)])[: len(x)]

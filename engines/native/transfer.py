@@ -1,0 +1,33 @@
+"""Copies between host and device that never wait for the device."""
+
+from array import array
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def staged(values: "array[int] | array[float]", device: torch.device) -> Tensor:
+    """A host tensor from which `device` can copy later. Torch keeps it until that is done."""
+    tensor = torch.from_numpy(np.array(values))
+    return tensor.pin_memory() if device.type == "cuda" else tensor
+
+
+def upload(device: torch.device, *parts: "Sequence[int]") -> tuple[Tensor, ...]:
+    """Several int64 vectors in one copy."""
+    values = array("q")
+    for part in parts:
+        values.extend(part)
+    tensor = staged(values, device).to(device, non_blocking=True)
+    return tuple(tensor.split_with_sizes([len(part) for part in parts]))
+
+
+def as_words(values: "array[float]") -> "array[int]":
+    """Pairs of float32 as int64, to ride in an `upload`; `.view(torch.float32)` undoes it."""
+    return array("q", values.tobytes())
+
+
+def download(tensor: Tensor) -> Tensor:
+    """Valid once the device has got this far."""
+    return tensor.to("cpu", non_blocking=True)
