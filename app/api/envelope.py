@@ -24,7 +24,6 @@ class Envelope:
         info = service.engine.info
         self._body = body
         self._tokenizer = service.tokenizer
-        self._replayable = "seed" not in info.unsupported
         self._head = {
             "id": f"{id_prefix}-{secrets.token_hex(12)}",
             "object": kind,
@@ -62,7 +61,7 @@ class Envelope:
             "index": piece.index,
             "logprobs": None,
             "finish_reason": piece.finish_reason,
-            "seed": run.seed(piece.index) if self._replayable else None,
+            "seed": run.seed(piece.index),
         }
         if self._body.return_token_ids:
             choice["token_ids"] = piece.tokens

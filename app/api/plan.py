@@ -36,13 +36,17 @@ def tokenize(
     """The prompt as ids that the model has, with room for `max_tokens` after them."""
     tokenizer, info = service.tokenizer, service.engine.info
     if isinstance(prompt, str):
+        limit = info.max_model_len
         tokens = prompts.encode(
-            tokenizer,
-            prompt,
-            add_special_tokens=add_special_tokens,
-            limit=info.max_model_len,
-            param=param,
+            tokenizer, prompt, add_special_tokens=add_special_tokens, limit=limit
         )
+        if tokens is None:
+            raise ApiError(
+                f"This model's maximum context length is {limit} tokens, and `{param}` alone has "
+                "more. Shorten it.",
+                param=param,
+                code="context_length_exceeded",
+            )
         prompt = prompts.or_bos(tokenizer, tokens, param)
     prompts.check_fits(len(prompt), max_tokens, info.max_model_len, param)
     prompts.check_token_ids(prompt, info.vocab_size, param)
@@ -66,6 +70,7 @@ def make_job(
     tokenizer, info = service.tokenizer, service.engine.info
     _check_lengths(body, max_tokens, guide)
     prompts.check_token_ids(body.stop_token_ids, info.vocab_size, "stop_token_ids")
+    end_tokens = [token for token in end_tokens if token < info.vocab_size]
     ends = () if body.ignore_eos else (*tokenizer.eos_token_ids, *end_tokens)
     # The likeliest token alone has at least 1 / vocab_size of the mass.
     greedy = body.temperature < _COLDEST or body.top_k == 1 or body.top_p * info.vocab_size <= 1

@@ -19,18 +19,13 @@ class Echo:
 
 
 def encode(
-    tokenizer: Tokenizer, text: str, *, add_special_tokens: bool, limit: int, param: str
-) -> list[int]:
-    """Refuses a text far beyond `limit` tokens from its beginning, without tokenizing the rest."""
-    size = 16 * limit
+    tokenizer: Tokenizer, text: str, *, add_special_tokens: bool, limit: int
+) -> list[int] | None:
+    """None if the text's beginning alone is far beyond `limit` tokens: the rest is not read."""
+    size = 8 * limit
     while size < len(text):
-        if len(tokenizer.encode(text[:size], add_special_tokens=False)) > 2 * limit:
-            raise ApiError(
-                f"The maximum context length is {limit} tokens, and `{param}` has more than twice "
-                "as many. Shorten it.",
-                param=param,
-                code="context_length_exceeded",
-            )
+        if len(tokenizer.encode(text[:size], add_special_tokens=False)) > 1.25 * limit + 64:
+            return None
         size *= 4
     return tokenizer.encode(text, add_special_tokens=add_special_tokens)
 

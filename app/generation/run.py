@@ -11,7 +11,6 @@ from adapters.identity import AdapterRef
 from app.errors import ApiError
 from app.generation.choice import Choice
 from app.generation.job import Job, Order, Piece
-from app.generation.tokenizer import Tokenizer
 from app.metrics import Outcome
 from app.service import Service, service_of
 from engines.protocol import Delta, Generation, InvalidRequestError, Summary
@@ -29,10 +28,10 @@ class Run:
 
     def __init__(
         self,
+        service: Service,
         job: Job,
         model: str,
         generation: Generation,
-        tokenizer: Tokenizer,
         on_tokens: Callable[[int], None],
     ) -> None:
         self.job = job
@@ -44,17 +43,19 @@ class Run:
         self._batches = aiter(generation)
         self._backlog: list[Delta] = []
         self._on_tokens = on_tokens
+        self._replayable = "seed" not in service.engine.info.unsupported
         self._open = len(job.request.prompts) * len(job.request.seeds)
-        self._choices = [Choice(job, index, tokenizer) for index in range(self._open)]
+        self._choices = [Choice(job, index, service.tokenizer) for index in range(self._open)]
 
     @property
     def summary(self) -> Summary:
         """Complete once `done`."""
         return self._generation.summary
 
-    def seed(self, index: int) -> int:
+    def seed(self, index: int) -> int | None:
+        """None on an engine that would not replay it."""
         seeds = self.job.request.seeds
-        return seeds[index % len(seeds)]
+        return seeds[index % len(seeds)] if self._replayable else None
 
     def prompt_index(self, index: int) -> int:
         return index // len(self.job.request.seeds)
@@ -154,6 +155,6 @@ async def _submit(
     held.enter_context(service.catalog.using(adapter))
     job = await plan(adapter)
     generation = held.enter_context(closing(service.engine.generate(job.request)))
-    run = Run(job, name, generation, service.tokenizer, on_tokens)
+    run = Run(service, job, name, generation, on_tokens)
     await run.begin()
     return run

@@ -44,8 +44,16 @@ def listed(value: str | list[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(filter(None, [value] if isinstance(value, str) else value)))
 
 
+def _list_inert(schema: Json, model: type["Wire"]) -> None:
+    schema["properties"] |= {
+        name: {"description": "Has no effect."} for name in sorted(model.inert)
+    }
+
+
 class Wire(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid", frozen=True)
+    model_config = ConfigDict(
+        strict=True, extra="forbid", frozen=True, json_schema_extra=_list_inert
+    )
 
     inert: ClassVar[frozenset[str]] = frozenset()
     """Fields that cannot change the answer."""

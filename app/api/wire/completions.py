@@ -11,7 +11,10 @@ from app.generation.prompts import Prompt
 
 TokenIds = Annotated[Items[int], Field(min_length=1)]
 Prompts = Annotated[
-    str | TokenIds | Annotated[Items[str] | Items[TokenIds], Field(min_length=1)],
+    str
+    | TokenIds
+    | Annotated[Items[str], Field(min_length=1)]
+    | Annotated[Items[TokenIds], Field(min_length=1)],
     Field(union_mode="left_to_right"),
     expecting("a string, a list of token ids, or a list of either; no list may be empty"),
 ]

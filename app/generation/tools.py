@@ -1,0 +1,93 @@
+"""How models write tool calls, and the grammar that makes a model write valid ones."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from app.generation.guides import schema_text
+from engines.protocol import Guide
+
+_NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    parameters: Mapping[str, Any] | None
+    strict: bool
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    """A call is `{"name": ..., arguments_key: {...}}`, bare or between two tags."""
+
+    arguments_key: str
+    opening: str = ""
+    closing: str = ""
+    """Only calls between tags may follow other text."""
+    parallel: bool = True
+
+
+HERMES = CallFormat("arguments", "<tool_call>", "</tool_call>")
+# Llama 3 may leave its opening out, and its template refuses two calls in one message.
+LLAMA3 = CallFormat("parameters", "<|python_tag|>", parallel=False)
+PLAIN = CallFormat("arguments")
+"""For every other model. It writes this only when the grammar leaves it no choice."""
+
+
+def call_format(template: str) -> CallFormat:
+    # Qwen3-Coder and GLM have Hermes's tags, with XML between them.
+    if HERMES.opening in template and not ("<function=" in template or "<arg_key>" in template):
+        return HERMES
+    if "<|start_header_id|>" in template and '"parameters"' in template:
+        return LLAMA3
+    return PLAIN
+
+
+def call_grammar(
+    form: CallFormat,
+    tools: Sequence[Tool],
+    added_tokens: Mapping[str, int],
+    *,
+    parallel: bool,
+    optional: bool,
+    answer_schema: Mapping[str, Any] | None = None,
+) -> Guide:
+    """Calls to these tools or, if `optional`, an answer: any text, or JSON of `answer_schema`."""
+
+    def tag(text: str) -> str:
+        # A grammar's strings do not match added tokens.
+        return f"<[{added_tokens[text]}]>" if text in added_tokens else json.dumps(text)
+
+    # Each schema is a grammar of its own, so that its references still start from its root.
+    rules = {f"arguments_{i}": f"%json {_arguments_schema(t)}" for i, t in enumerate(tools)}
+    heads = [f'{{"name": {json.dumps(t.name)}, "{form.arguments_key}": ' for t in tools]
+    rules["object"] = " | ".join(
+        f'{json.dumps(head)} arguments_{i} "}}"' for i, head in enumerate(heads)
+    )
+    if form.closing:
+        opening, rest = tag(form.opening), rf'"\n" object "\n" {tag(form.closing)}'
+    else:
+        opening, rest = f"{tag(form.opening)}?" if form.opening in added_tokens else "", "object"
+    rules["call"] = rest + (rf' ("\n" {opening} {rest})*' if parallel and form.parallel else "")
+
+    starts = [f"{opening} call"]
+    if optional and answer_schema is not None:
+        starts.append(f"%json {schema_text(answer_schema)}")
+    elif optional and not form.closing:
+        starts.append(r"/\s*[^{\s](?s:.*)/")
+    elif optional and form.opening in added_tokens:
+        rules["TEXT"] = f"/(?s:.*)/ & ~/(?s:.*){form.opening}(?s:.*)/"
+        starts = [f"TEXT ({opening} call)?"]
+    elif optional:
+        rules["preamble[lazy]"] = f"/(?s:.*)/ {opening}"
+        starts = ["preamble call", "/(?s:.*)/"]
+    rules = {"start": " | ".join(starts), **rules}
+    return Guide("lark", "".join(f"{name}: {rule}\n" for name, rule in rules.items()))
+
+
+def _arguments_schema(tool: Tool) -> str:
+    return schema_text(
+        {**(tool.parameters or _NO_ARGUMENTS), "type": "object"}, lenient=not tool.strict
+    )
