@@ -30,7 +30,7 @@ Size = Annotated[int, BeforeValidator(_parse_size)]
 
 
 def _flag(default: Any, group: str, metavar: str | None, text: str, **checks: Any) -> Any:
-    extra = {"group": group, "metavar": metavar}
+    extra: dict[str, Any] = {"group": group, "metavar": metavar}
     return Field(default, description=text, json_schema_extra=extra, **checks)
 
 
@@ -47,7 +47,11 @@ class Settings(BaseSettings):
 
     model: str = Field(min_length=1, description="A Hugging Face model id, or a folder.")
     served_model_name: str | None = _flag(
-        None, "Model", "NAME", "The base model's name in requests. Default: MODEL as typed."
+        None,
+        "Model",
+        "NAME",
+        "The base model's name in requests. Default: MODEL as typed.",
+        min_length=1,
     )
     engine: Literal["auto", "trtllm", "native"] = _flag(
         "auto", "Model", None, "auto takes TensorRT-LLM if it is installed and a GPU is visible."

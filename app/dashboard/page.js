@@ -9,7 +9,7 @@ const LIMITS = {
   sequences: ["Sequences per pass", "Raise", "--max-num-seqs"],
   tokens: ["Tokens per pass", "Raise", "--max-num-batched-tokens"],
   kv_cache: ["KV cache", "Raise", "--kv-cache-memory"],
-  adapter_memory: ["Room for adapters", "Raise", "--adapter-memory"],
+  adapter_memory: ["Room for adapters", "Raise", "--adapter-memory", "--adapter-host-memory"],
   adapter_loading: ["Loading adapters", "Keep them warm with", "--pin", "--adapter-host-memory"],
 };
 

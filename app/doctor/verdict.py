@@ -85,8 +85,11 @@ def _remedy(limit: str, exam: Exam) -> str:
                 "raise --max-loras, or leave it out."
             )
         case "adapter_memory":
-            cap = " or --max-loras" if engine["max_loras"] else ""
-            return f"The limit is room for adapters on the device: raise --adapter-memory{cap}."
+            cap = ", --max-loras" if engine["max_loras"] else ""
+            return (
+                f"The limit is room for adapters: raise --adapter-memory{cap} or "
+                "--adapter-host-memory, whichever /dashboard shows full."
+            )
         case "adapter_loading":
             return (
                 "Its adapter was being read: raise --adapter-host-memory, or --pin the adapters "
