@@ -28,9 +28,11 @@ def parse() -> argparse.Namespace:
     add = parser.add_argument
     add("--llama-server", type=Path, help="the program")
     add("--llama-source", type=Path, help="the folder with convert_hf_to_gguf.py")
-    add("--llama-python", default=sys.executable, help="a Python that can run that script")
+    add("--llama-python", default=sys.executable, help="for that script; needs sentencepiece")
     add("--gguf-type", choices=["f16", "bf16", "f32"], default="f16")
     add("--peer-flags", default="", help="more flags for llama-server")
+    # With mixed adapters, llama-server leaves its last slots waiting for most of a run.
+    parser.set_defaults(timeout=600)
     options = parser.parse_args()
     if "peer" in options.sides and not (options.llama_server and options.llama_source):
         parser.error("give --llama-server and --llama-source, or --sides us")

@@ -88,14 +88,16 @@ def markdown(rows: list[Row]) -> str:
 def _throughput(rows: list[Row]) -> str:
     names = columns(rows)
     others = [name for name in names if name != US] if US in names else []
+    # We are compared with a peer, and a variant of ours with us.
+    pairs = [(name, US) if name.startswith(US) else (US, name) for name in others]
     limits = any(row.key[1] in H200_LIMITS for row in rows)
     found = {row.key: row for row in rows}
-    head = ["Workload", *names, *(f"{US} / {name}" for name in others)]
+    head = ["Workload", *names, *(f"{a} / {b}" for a, b in pairs)]
     lines = [head + ["Limit on an H200"] * limits]
     for workload in dict.fromkeys(row.key[1] for row in rows):
         line = [f"`{workload}`"]
         line += [_rate(found.get((name, workload))) for name in names]
-        line += [_ratio(found.get((US, workload)), found.get((name, workload))) for name in others]
+        line += [_ratio(found.get((a, workload)), found.get((b, workload))) for a, b in pairs]
         lines.append(line + [f"{H200_LIMITS.get(workload, 0):,}"] * limits)
     return _table(lines)
 

@@ -54,7 +54,7 @@ def make_parser(
     )
     add("--merge", nargs="+", type=Path, default=[], help="JSON results of other sittings to add")
     add("--ready-timeout", type=float, default=600, help="seconds; default: %(default)s")
-    add("--timeout", type=float, default=45, help="seconds of silence that fail a request")
+    add("--timeout", type=float, default=90, help="seconds of silence that fail a request")
     return parser
 
 
