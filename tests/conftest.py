@@ -1,15 +1,9 @@
-import os
-
 import pytest
 import torch
 from hypothesis import settings
 
 from tests.support.models import make_adapter, make_model
 from tests.support.server import Server
-
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
-    torch.set_num_threads(1)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -77,6 +77,13 @@ class Arena:
                 start = neighbour.offset + len(neighbour.packed.data)
         return None
 
+    def put(self, packed: Packed) -> Placed:
+        """Claim and fill, on the current stream."""
+        placed = self.claim(packed)
+        assert placed
+        self.memory[placed.offset :][: len(packed.data)].copy_(packed.data)
+        return placed
+
     def compact(self) -> None:
         start, piece = self._first, 8 * _UPLOAD_BYTES // self.memory.itemsize
         for placed in self._placed:

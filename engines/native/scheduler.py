@@ -107,7 +107,7 @@ class Scheduler:
         if missing + sum(not pool.holders(page) for page in cached) > pool.free:
             return False
         pool.share(cached)
-        sequence.pages = array("q", cached + [pool.take() for _ in range(missing)])
+        sequence.pages = array("i", cached + [pool.take() for _ in range(missing)])
         sequence.published = len(cached)
         sequence.computed = len(cached) * pool.page_size
         reused = _count_prompt(sequence, sequence.computed)
@@ -174,7 +174,7 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         """The one way in which a sequence gives back its pages and its adapter."""
         self.pool.release(sequence.pages)
-        sequence.pages = array("q")
+        sequence.pages = array("i")
         sequence.computed = 0
         if sequence.holds_adapter and sequence.job.adapter:
             self._adapters.release(sequence.job.adapter)

@@ -72,7 +72,7 @@ class Sequence:
     """Tokens planned or sampled that the host has not read yet."""
     sample_row: int = 0
     """Where its newest token lies among that step's samples."""
-    pages: "array[int]" = field(default_factory=lambda: array("q"))
+    pages: "array[int]" = field(default_factory=lambda: array("i"))
     page_names: list[bytes] = field(default_factory=list)
     published: int = 0
     holds_adapter: bool = False

@@ -168,7 +168,9 @@ class PlainOps:
 
     def _slots(self, span: Span, positions: np.ndarray) -> np.ndarray:
         size = self._context.page_size
-        slots: np.ndarray = np.array(span.pages)[positions // size] * size + positions % size
+        slots: np.ndarray = (
+            np.array(span.pages, np.int64)[positions // size] * size + positions % size
+        )
         return slots
 
     def _tensor(self, parts: list[np.ndarray]) -> Tensor:

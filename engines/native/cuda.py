@@ -1,0 +1,68 @@
+"""The GPU's parts: kernels checked against PyTorch, captured in graphs, over an adapter arena."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from engines.native import selfcheck
+from engines.native.budgets import Budgets
+from engines.native.config import ModelConfig
+from engines.native.graphs import GraphedDecoder
+from engines.native.lora_pool import Arena, CudaPool
+from engines.native.ops.fast import KernelOps
+from engines.native.ops.interface import Context
+from engines.native.ops.kernel_batch import Batches, bucket_sizes
+from engines.native.ops.products import Products
+from engines.native.ops.tuning import tune
+from engines.native.runner import Backend
+from engines.native.weights import Weights
+from engines.protocol import EngineConfig
+
+_DETERMINISTIC_ROWS = 64
+"""Without split-K, cuBLAS is slow on fewer rows, so a smaller batch is padded to this."""
+
+
+def build_backend(
+    config: EngineConfig,
+    model: ModelConfig,
+    budgets: Budgets,
+    weights: Weights,
+    context: Context,
+    progress: Callable[[str], None],
+    wake: Callable[[], None],
+) -> tuple[Backend, CudaPool]:
+    torch.set_num_threads(min(4, torch.get_num_threads()))  # for reading adapters
+    sizes = bucket_sizes(budgets.max_tokens, _DETERMINISTIC_ROWS if config.deterministic else 1)
+    if config.deterministic:
+        _forbid_split_k()
+        selfcheck.check_bits(weights, sizes)
+
+    progress("Compiling the kernels and checking them against PyTorch")
+    trials = selfcheck.trial_adapters(model, weights)
+    room = max(budgets.adapter_bytes, sum(trial.nbytes for trial in trials))
+    arena = Arena(model.shape, weights.embedding, room)
+    tuning = partial(tune, kv_heads=model.shape.kv_heads, deterministic=config.deterministic, hopper=torch.cuda.get_device_capability() >= (9, 0))
+    batches = Batches(model.shape, context, sizes, budgets.max_sequences, tuning)
+    ops = KernelOps(model, context, arena.memory, batches)
+    placed = [arena.put(trial) for trial in trials]
+    for rows in {min(rows, budgets.max_tokens) for rows in (4, 64, 300)}:
+        for adapters in (placed, []):
+            spans = selfcheck.trial_spans(rows, adapters, context, budgets.max_sequences)
+            selfcheck.check_kernels(model, weights, context, ops, spans)
+    selfcheck.check_sampler(model, context, ops)
+    for trial in placed:
+        arena.free(trial)
+
+    progress(f"Capturing {len(batches.all())} CUDA graphs")
+    decoder = GraphedDecoder(weights, ops)
+    decoder.capture()
+    products = Products(_DETERMINISTIC_ROWS if config.deterministic else None)
+    return Backend(decoder, ops.sample, products), CudaPool(model.shape, weights, wake, arena)
+
+
+def _forbid_split_k() -> None:
+    """cuBLAS splits long sums by the batch's size, which changes how they round."""
+    torch.backends.cuda.preferred_blas_library("cublaslt")
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = (False, False)
+    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = (False, False)
