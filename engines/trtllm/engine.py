@@ -1,0 +1,213 @@
+"""`Engine` on TensorRT-LLM's async executor, for releases 1.2 and 1.3.
+
+This loads torch, so import it only once the engine has been chosen.
+"""
+
+import asyncio
+import shutil
+import tempfile
+from collections.abc import Coroutine, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from adapters.errors import AdapterError, LoraplexError
+from adapters.identity import AdapterInfo, AdapterRef
+from engines.mailbox import Mailbox
+from engines.protocol import (
+    EngineConfig,
+    EngineError,
+    EngineInfo,
+    Generation,
+    InvalidRequestError,
+    Limit,
+    Listener,
+    Load,
+    Progress,
+    Request,
+    Resident,
+    StartupError,
+)
+from engines.trtllm import probes
+from engines.trtllm.executor import Executor, Record, off_loop
+from engines.trtllm.flight import Flight, Parts
+from engines.trtllm.guides import GuideChecker
+from engines.trtllm.plan import Plan, make_plan
+from engines.trtllm.releases import import_runtime
+from engines.trtllm.sampling import Translator
+from engines.trtllm.stats import Meter, kv_tokens
+from engines.trtllm.store import Store
+
+T = TypeVar("T")
+
+
+class TrtllmEngine:
+    info: EngineInfo
+    _parts: Parts
+
+    def __init__(self, config: EngineConfig, listener: Listener) -> None:
+        self._config = config
+        self._listener = listener
+        self._executor: Executor | None = None
+        self._store: Store | None = None
+        self._folder: Path | None = None
+        self._flights: set[Flight] = set()
+        self._error: EngineError | None = None
+        self._ended = asyncio.Event()
+        self._failed = asyncio.Event()
+
+    @property
+    def load(self) -> Load:
+        flights = [flight for flight in self._flights if not flight.ended]
+        running = sum(flight.started for flight in flights)
+        return Load(
+            running=running,
+            waiting=len(flights) - running,
+            kv_usage=self._parts.meter.kv_usage if flights else 0.0,
+            device_bytes=self._store.device.lru.used if self._store else 0,
+            host_bytes=self._store.host.used if self._store else 0,
+        )
+
+    @property
+    def residents(self) -> Mapping[str, Resident]:
+        return self._store.residents if self._store else {}
+
+    async def start(self) -> None:
+        try:
+            await self._unless_ended(self._start())
+        except BaseException as error:
+            await self.close()
+            if isinstance(error, StartupError) or not isinstance(error, Exception):
+                raise
+            # Upstream raises every kind, and puts its workers' tracebacks in the message.
+            reason = " ".join(str(error).split()) or repr(error)
+            prefix = "" if isinstance(error, LoraplexError) else "TensorRT-LLM could not start: "
+            raise StartupError(prefix + reason) from error
+
+    def generate(self, request: Request) -> Generation:
+        if self._error is not None:
+            mailbox = Mailbox(lambda _: None, lambda: None)
+            mailbox.fail(self._error)
+            return mailbox
+        flight = Flight(request, self._parts)
+        self._flights.add(flight)
+        flight.task.add_done_callback(lambda _: self._flights.remove(flight))
+        return flight.mailbox
+
+    async def load_adapter(self, adapter: AdapterRef, *, pinned: bool = False) -> AdapterInfo:
+        return await self._unless_ended(self._load_adapter(adapter, pinned=pinned))
+
+    def unload_adapter(self, adapter: AdapterRef) -> None:
+        if self._store is not None:
+            self._store.unload(adapter.version)
+
+    async def failed(self) -> EngineError:
+        await self._failed.wait()
+        assert self._error is not None
+        return self._error
+
+    async def close(self) -> None:
+        self._end(EngineError("The server is shutting down."))
+        tasks = [flight.task for flight in self._flights]
+        if executor := self._executor:
+            self._executor = None
+            await executor.close()
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        if self._folder is not None:
+            await asyncio.to_thread(shutil.rmtree, self._folder, ignore_errors=True)
+
+    async def _start(self) -> None:
+        config, listener = self._config, self._listener
+        listener(Progress("Importing TensorRT-LLM"))
+        runtime = await off_loop(import_runtime)
+        plan = await off_loop(lambda: make_plan(config, runtime))
+        listener(Progress(f"Loading the model into {runtime.name}"))
+        self._executor = executor = Executor(plan, config.stall_timeout, self._on_failure)
+        await executor.start()
+
+        listener(Progress("Checking that seeds and adapters take effect"))
+        translator = Translator(config, plan, seeded=await probes.honours_seeds(executor))
+        if plan.capacity is None:
+            listener(Progress(f"Serving the base model only. {plan.no_adapters}"))
+        else:
+            self._folder = Path(tempfile.mkdtemp(prefix="loraplex-adapters-"))
+            capacity = await probes.without_skipped(executor, plan.capacity, self._folder)
+            if skipped := ", ".join(sorted(plan.capacity.projections - capacity.projections)):
+                listener(Progress(f"{runtime.name} skips {skipped}: such adapters are refused"))
+            self._store = Store(capacity, self._folder, listener, probes.IDS_USED + 1)
+
+        # This also keeps the checks' steps out of the metrics.
+        self.info = _info(config, plan, translator, kv_tokens(await executor.read_stats(timeout=2)))
+        guides = GuideChecker(plan.model.folder, plan.model.vocab_size, config.eos_token_ids)
+        meter = Meter(plan.max_num_seqs, plan.max_num_tokens)
+        self._parts = Parts(plan, executor, translator, guides, meter, self._store, listener)
+        executor.poll_stats(self._on_stats)
+
+    async def _load_adapter(self, adapter: AdapterRef, *, pinned: bool) -> AdapterInfo:
+        """A request is the only way to make the executor load an adapter."""
+        store = self._parts.store_for(adapter)
+        async with store.lease(adapter) as lease:
+            if lease.source != "device":
+                try:
+                    with self._parts.meter.in_flight(1):
+                        await self._parts.executor.complete([0], {"max_tokens": 1}, lease.lora)
+                except InvalidRequestError as error:
+                    raise AdapterError(str(error)) from error
+            store.keep(adapter.version, pinned=pinned)
+            return lease.info
+
+    async def _unless_ended(self, work: Coroutine[Any, Any, T]) -> T:
+        """A dead executor answers nothing, so whatever waits on it must also wait for this."""
+        task, ended = asyncio.create_task(work), asyncio.create_task(self._ended.wait())
+        try:
+            await asyncio.wait((task, ended), return_when=asyncio.FIRST_COMPLETED)
+            if self._error is not None and not task.done():
+                raise self._error
+            return task.result()
+        finally:
+            task.cancel()
+            ended.cancel()
+
+    def _on_stats(self, records: list[Record]) -> None:
+        held_by: list[Limit] = []
+        if self._store and self._store.device.waiting:
+            held_by.append("adapter_memory")
+        if self._store and self._store.reading:
+            held_by.append("adapter_loading")
+        for step in self._parts.meter.steps(records, tuple(held_by)):
+            self._listener(step)
+
+    def _on_failure(self, error: EngineError) -> None:
+        self._end(error)
+        self._failed.set()
+
+    def _end(self, error: EngineError) -> None:
+        self._error = self._error or error
+        self._ended.set()
+        for flight in self._flights:
+            flight.fail(self._error)
+
+
+def _info(config: EngineConfig, plan: Plan, translator: Translator, kv: int | None) -> EngineInfo:
+    if kv is not None and config.max_model_len and kv < config.max_model_len:
+        raise StartupError(
+            f"The KV cache holds {kv:,} tokens, fewer than --max-model-len. Lower that, or raise "
+            "--kv-cache-memory or --gpu-memory-utilization."
+        )
+    return EngineInfo(
+        name=plan.runtime.name,
+        device=plan.device,
+        dtype=plan.dtype,
+        vocab_size=plan.model.vocab_size,
+        max_model_len=min(plan.max_model_len, kv or plan.max_model_len),
+        max_num_seqs=plan.max_num_seqs,
+        max_num_batched_tokens=plan.max_num_tokens,
+        max_loras=config.max_loras,
+        weight_bytes=plan.model.weight_bytes or None,
+        kv_cache_bytes=kv and plan.kv_token_bytes and kv * plan.kv_token_bytes,
+        kv_cache_tokens=kv,
+        adapter_bytes=plan.capacity.device_bytes if plan.capacity else None,
+        adapter_host_bytes=plan.capacity.host_bytes if plan.capacity else None,
+        unsupported=translator.unsupported,
+    )

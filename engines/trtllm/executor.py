@@ -1,0 +1,223 @@
+"""One `LLM` object: submitting to it, polling its stats, and noticing that it has died."""
+
+import asyncio
+import threading
+import time
+from collections.abc import AsyncGenerator, Callable, Mapping
+from concurrent.futures import Future
+from contextlib import aclosing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import psutil
+
+from engines.protocol import EngineError, InvalidRequestError
+from engines.trtllm.plan import Plan
+
+T = TypeVar("T")
+Record = Mapping[str, Any]
+"""One iteration's stats."""
+
+POLL_SECONDS = 0.1
+ABORT_SECONDS = 5.0
+"""How long an abort may take to be confirmed. That of a queued request may never be."""
+ANSWER_SECONDS = 10.0
+SHUTDOWN_SECONDS = 10.0
+_WORKER = "mpi4py.futures.server"
+
+
+@dataclass(frozen=True)
+class Lora:
+    """An adapter as the executor knows it: by id alone, read from `folder` on first use."""
+
+    id: int
+    folder: Path
+
+
+async def off_loop(call: Callable[[], T]) -> T:
+    """Like `asyncio.to_thread`, but a call that hangs cannot keep the process from exiting."""
+    result: Future[T] = Future()
+    result.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            result.set_result(call())
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, name="trtllm", daemon=True).start()
+    return await asyncio.wrap_future(result)
+
+
+class Executor:
+    def __init__(
+        self, plan: Plan, stall_timeout: float, on_failure: Callable[[EngineError], None]
+    ) -> None:
+        self._plan = plan
+        self._api = plan.runtime.api
+        self._stall_timeout = stall_timeout
+        self._on_failure = on_failure
+        self._llm: Any = None
+        self._strangers = set(_workers())
+        self._workers: list[psutil.Process] = []
+        self._tasks: list[asyncio.Task[None]] = []
+        self._live = 0
+        self._progress = 0.0
+        self._error: EngineError | None = None
+
+    async def start(self) -> None:
+        await off_loop(self._construct)
+        self._tasks.append(asyncio.create_task(self._watch()))
+
+    async def read_stats(self, timeout: float) -> list[Record]:
+        return await off_loop(lambda: list(self._llm.get_stats(timeout=timeout)))
+
+    def poll_stats(self, on_stats: Callable[[list[Record]], None]) -> None:
+        self._tasks.append(asyncio.create_task(self._poll(on_stats)))
+
+    async def stream(
+        self,
+        prompt: list[int],
+        params: Mapping[str, Any],
+        lora: Lora | None = None,
+        cache_salt: str | None = None,
+    ) -> AsyncGenerator[Any, None]:
+        """One sequence's `RequestOutput`: the same object, grown, once for each response.
+
+        Closing this early aborts the sequence, and returns when the executor has let go of it.
+        """
+        output = self._submit(prompt, params, lora, cache_salt)
+        if not self._live:
+            self._progress = time.monotonic()
+        self._live += 1
+        try:
+            async for _ in output:
+                self._progress = time.monotonic()
+                yield output
+        except self._api.RequestError as error:
+            output = None
+            await self._check_survived(error)
+            raise InvalidRequestError(f"{self._name} refused the request: {error}") from error
+        except Exception as error:
+            raise self._fail(f"failed: {error}") from error
+        finally:
+            self._live -= 1
+            if output is not None and not output.finished and self._error is None:
+                with suppress(Exception):  # The watchdog reports an executor that has died.
+                    output.abort()
+                    await asyncio.wait_for(output.aresult(), ABORT_SECONDS)
+
+    async def complete(
+        self, prompt: list[int], params: Mapping[str, Any], lora: Lora | None = None
+    ) -> list[int]:
+        """For the engine's own short requests. The end token does not stop them."""
+        params = {"end_id": 0, "ignore_eos": True, "detokenize": False, "top_k": 1, **params}
+        tokens: list[int] = []
+        async with aclosing(self.stream(prompt, params, lora)) as outputs:
+            async for output in outputs:
+                tokens = list(output.outputs[0].token_ids)
+        return tokens
+
+    async def close(self) -> None:
+        self._error = self._error or EngineError("The server is shutting down.")
+        for task in self._tasks:
+            task.cancel()
+        if self._llm is not None:
+            with suppress(Exception):  # Whatever a failed or hung shutdown leaves is killed below.
+                await asyncio.wait_for(off_loop(self._llm.shutdown), SHUTDOWN_SECONDS)
+        for worker in self._workers or set(_workers()) - self._strangers:
+            with suppress(psutil.NoSuchProcess):
+                worker.kill()
+
+    @property
+    def _name(self) -> str:
+        return self._plan.runtime.name
+
+    def _construct(self) -> None:
+        llm_class = self._plan.runtime.llm_class(prebuilt=self._plan.model.build is not None)
+        self._llm = llm_class(**self._plan.arguments)
+        self._workers = list(set(_workers()) - self._strangers)
+        if self._error is not None:  # Closed while the model was loading.
+            self._llm.shutdown()
+
+    def _submit(
+        self, prompt: list[int], params: Mapping[str, Any], lora: Lora | None, salt: str | None
+    ) -> Any:
+        if self._error is not None:
+            raise self._error
+        try:
+            if "guided_decoding" in params:
+                guide = self._api.GuidedDecodingParams(**params["guided_decoding"])
+                params = {**params, "guided_decoding": guide}
+            adapter = lora and self._api.LoRARequest(str(lora.id), lora.id, str(lora.folder))
+            return self._llm.generate_async(
+                prompt,
+                self._api.SamplingParams(**params),
+                lora_request=adapter,
+                streaming=True,
+                cache_salt=salt,
+            )
+        except (ValueError, self._api.RequestError) as error:
+            raise InvalidRequestError(f"{self._name} refused the request: {error}") from error
+        except Exception as error:
+            raise self._fail(f"failed: {error}") from error
+
+    async def _check_survived(self, error: Exception) -> None:
+        """A failed forward pass, which ends the executor, raises what one bad request does."""
+        patience = min(ANSWER_SECONDS, self._stall_timeout)
+        canary = {"end_id": 0, "max_tokens": 1, "detokenize": False}
+        try:
+            output = self._submit([0], canary, None, None)
+            await asyncio.wait_for(output.aresult(), patience)
+        except Exception:
+            # The canary may merely be queued. Early progress proves nothing: stats arrive late.
+            if self._error is not None or time.monotonic() - self._progress > patience / 2:
+                raise self._fail(f"failed: {error}") from error
+
+    async def _poll(self, on_stats: Callable[[list[Record]], None]) -> None:
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            try:
+                records = await self.read_stats(timeout=0.001)
+            except Exception as error:
+                self._fail(f"failed: {error}")
+                return
+            if any(sequences_in(record) for record in records):
+                self._progress = time.monotonic()  # A long prompt's chunks send no response.
+            on_stats(records)
+
+    async def _watch(self) -> None:
+        while self._error is None:
+            await asyncio.sleep(POLL_SECONDS)
+            if not all(map(_is_alive, self._workers)):
+                self._fail("lost a worker process. Its own log, above, may say why.")
+            elif self._live and time.monotonic() - self._progress > self._stall_timeout:
+                self._fail(f"made no progress for {self._stall_timeout:g} s (--stall-timeout).")
+
+    def _fail(self, what: str) -> EngineError:
+        if self._error is None:
+            self._error = EngineError(f"{self._name} {what}")
+            self._on_failure(self._error)
+        return self._error
+
+
+def sequences_in(record: Record) -> int:
+    return int((record.get("inflightBatchingStats") or {}).get("numScheduledRequests", 0))
+
+
+def _workers() -> list[psutil.Process]:
+    """The MPI workers below this process. Release 1.2 does not notice when one is killed."""
+    found = []
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            if _WORKER in child.cmdline():
+                found.append(child)
+    return found
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

@@ -1,0 +1,77 @@
+"""What a model folder says about itself: a Hugging Face checkpoint, or a prebuilt engine."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from adapters.shape import ModelShape
+from engines.protocol import StartupError
+
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+"""Those that `ModelShape` describes, so that adapters can be checked against them."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model:
+    folder: Path
+    family: str
+    dtype: str
+    vocab_size: int
+    context: int | None
+    stretchable: bool
+    """Its RoPE is scaled, so it may run beyond `context`."""
+    weight_bytes: int
+    shape: ModelShape | None
+    build: Mapping[str, Any] | None = None
+    """A prebuilt engine's `build_config`."""
+    gpus: int | None = None
+    """How many a prebuilt engine was built for."""
+
+
+def read_model(folder: Path) -> Model:
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+        read = _read_prebuilt if "build_config" in config else _read_checkpoint
+        return read(folder, config)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise StartupError(f"Cannot read {folder / 'config.json'}: {error!r}.") from error
+
+
+def _read_checkpoint(folder: Path, config: dict[str, Any]) -> Model:
+    family, shape = config["model_type"], None
+    config = config | config.get("text_config", {})
+    if family in FAMILIES:
+        from transformers import AutoConfig
+
+        shape = ModelShape.from_config(AutoConfig.from_pretrained(folder).to_dict())
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    return Model(
+        folder=folder,
+        family=family,
+        dtype=config.get("dtype") or config.get("torch_dtype") or "float16",
+        vocab_size=config["vocab_size"],
+        context=config.get("max_position_embeddings"),
+        stretchable="factor" in rope,
+        weight_bytes=sum(file.stat().st_size for file in folder.glob("*.safetensors")),
+        shape=shape,
+    )
+
+
+def _read_prebuilt(folder: Path, config: dict[str, Any]) -> Model:
+    model, build = config["pretrained_config"], config["build_config"]
+    family = model.get("qwen_type") or model["architecture"].removesuffix("ForCausalLM").lower()
+    sizes = model | {"model_type": family, "head_dim": model.get("head_size")}
+    return Model(
+        folder=folder,
+        family=family,
+        dtype=model["dtype"],
+        vocab_size=model["vocab_size"],
+        context=build["max_seq_len"],
+        stretchable=False,
+        weight_bytes=sum(file.stat().st_size for file in folder.glob("*.engine")),
+        shape=ModelShape.from_config(sizes) if family in FAMILIES else None,
+        build=build,
+        gpus=model["mapping"]["world_size"],
+    )

@@ -1,0 +1,108 @@
+"""Rewrites an adapter into the one form that every release applies exactly.
+
+That is plain LoRA with one rank, a scale of 1, and the same modules in every layer. Upstream
+ignores `alpha_pattern`, DoRA and changes to the head, and dies on gaps and unknown keys.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from adapters.adapter import Adapter, LowRank
+from adapters.errors import AdapterError
+from adapters.formats import read_version
+from adapters.formats.peft import write_peft
+from adapters.identity import AdapterInfo, AdapterRef
+from engines.trtllm.capacity import Capacity
+
+# Projections that upstream computes as one, matching their outputs by position.
+_FUSED = (
+    {"self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"},
+    {"mlp.gate_proj", "mlp.up_proj"},
+)
+_RANK_STEP = 8  # Upstream's cache pages and grouped products are laid out for multiples of this.
+
+
+@dataclass(frozen=True)
+class Normalised:
+    info: AdapterInfo
+    rank: int
+    nbytes: int
+
+
+def write_normalised(ref: AdapterRef, folder: Path, capacity: Capacity) -> Normalised:
+    """Blocks. Raises `AdapterError` for what the executor would not apply exactly."""
+    return _write(read_version(ref, capacity.shape), folder, capacity)
+
+
+def write_probe(projections: Iterable[str], folder: Path, capacity: Capacity) -> None:
+    """A random adapter on these projections, strong enough to change any model's answer."""
+    random = torch.Generator().manual_seed(0)
+    rank, updates = min(_RANK_STEP, capacity.max_rank), {}
+    for name in sorted(projections):
+        outputs, inputs = capacity.shape.projections[name]
+        for layer in range(capacity.shape.layers):
+            a = torch.randn(rank, inputs, generator=random) / inputs**0.5
+            b = torch.randn(outputs, rank, generator=random) / rank**0.5
+            updates[f"model.layers.{layer}.{name}"] = LowRank(a, b, 1.0)
+    _write(Adapter(AdapterInfo("peft", "", (rank,)), updates), folder, capacity)
+
+
+def _write(adapter: Adapter, folder: Path, capacity: Capacity) -> Normalised:
+    _check(adapter, capacity)
+    largest = max(update.rank for update in adapter.low_rank.values())
+    rank = min(-(-largest // _RANK_STEP) * _RANK_STEP, capacity.max_rank)
+    projections = {_projection(module) for module in adapter.low_rank}
+    for group in _FUSED:
+        if group & projections:
+            projections |= group & capacity.projections
+
+    dtype, updates = getattr(torch, capacity.dtype), {}
+    for name in sorted(projections):
+        outputs, inputs = capacity.shape.projections[name]
+        for layer in range(capacity.shape.layers):
+            module = f"model.layers.{layer}.{name}"
+            a, b = torch.zeros(rank, inputs, dtype=dtype), torch.zeros(outputs, rank, dtype=dtype)
+            if update := adapter.low_rank.get(module):
+                a[: update.rank] = update.a
+                b[:, : update.rank] = update.b.float() * update.scale
+                if not (a.isfinite().all() and b.isfinite().all()):
+                    raise AdapterError(
+                        f"The weights of {module} overflow {capacity.dtype} once scaled. Serve the "
+                        "model with --dtype bfloat16."
+                    )
+            updates[module] = LowRank(a, b, 1.0)
+    write_peft(Adapter(adapter.info, updates), folder, capacity.shape)
+    return Normalised(adapter.info, rank, sum(u.a.nbytes + u.b.nbytes for u in updates.values()))
+
+
+def _check(adapter: Adapter, capacity: Capacity) -> None:
+    faults = [f"a fully trained {name}" for name in adapter.replaced]
+    faults += [f"trainable tokens in {name}" for name in adapter.token_rows]
+    for module, update in adapter.low_rank.items():
+        if update.magnitude is not None:
+            faults.append("DoRA")
+        if update.bias is not None:
+            faults.append("lora_bias")
+        if _projection(module) not in capacity.projections:
+            faults.append(
+                f"LoRA on {_projection(module)} of this {capacity.shape.model_type} model"
+            )
+    if faults:
+        raise AdapterError(
+            f"{capacity.engine} would not apply {faults[0]}. Serve this adapter with "
+            "--engine native, or merge it into the model."
+        )
+    rank = max(update.rank for update in adapter.low_rank.values())
+    if rank > capacity.max_rank:
+        raise AdapterError(
+            f"The adapter has rank {rank}, and {capacity.engine} was started for at most "
+            f"{capacity.max_rank}. Restart with --engine-option lora_config.max_lora_rank={rank}, "
+            "or rebuild a prebuilt engine with that rank."
+        )
+
+
+def _projection(module: str) -> str:
+    return module.split(".", 3)[3] if module.startswith("model.layers.") else module

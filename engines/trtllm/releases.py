@@ -1,0 +1,83 @@
+"""Which releases of TensorRT-LLM are supported, and every way in which they differ."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+from packaging.version import Version
+
+from engines.protocol import StartupError
+
+_HOW_TO_INSTALL = (
+    "Build the Dockerfile's trtllm target, or on Python 3.12 run: pip install '.[trtllm]' "
+    "--extra-index-url https://pypi.nvidia.com. Or use --engine native."
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Release:
+    first: Version
+    """The oldest version of the series that behaves as described here."""
+    pytorch_arguments: Mapping[str, Any]
+    """What its PyTorch backend needs in order to answer correctly. Options cannot change these."""
+    cpp_sampler: bool
+    """The C++ sampler applies dense biases and long ban lists cheaply. It withholds the end token,
+    and reports one log-probability a token, taken after the temperature."""
+    runs_prebuilt: bool
+    leaks_gpu_memory: bool
+    """Every release keeps a host copy of each adapter id for good; this one a GPU copy too."""
+    crashes_on_adapters: frozenset[str]
+    """Model families whose PyTorch layers fail on any adapter."""
+
+
+RELEASES = (
+    Release(
+        first=Version("1.2.0"),
+        # Graphs give wrong LoRA output. The default sampler ignores seeds, penalties and min_p.
+        pytorch_arguments={"cuda_graph_config": None, "sampler_type": "TRTLLMSampler"},
+        cpp_sampler=True,
+        runs_prebuilt=True,
+        leaks_gpu_memory=True,
+        crashes_on_adapters=frozenset({"qwen2", "qwen3"}),
+    ),
+    Release(
+        first=Version("1.3.0rc26"),
+        pytorch_arguments={},
+        cpp_sampler=False,
+        runs_prebuilt=False,
+        leaks_gpu_memory=False,
+        crashes_on_adapters=frozenset(),
+    ),
+)
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """The installed package."""
+
+    name: str
+    release: Release
+    api: Any
+    """The module `tensorrt_llm.llmapi`."""
+
+    def llm_class(self, *, prebuilt: bool) -> Any:
+        return (import_module("tensorrt_llm._tensorrt_engine") if prebuilt else self.api).LLM
+
+
+def import_runtime() -> Runtime:
+    """Blocks for many seconds."""
+    try:
+        package, api = import_module("tensorrt_llm"), import_module("tensorrt_llm.llmapi")
+    except Exception as error:  # A missing driver or MPI library is not always an ImportError.
+        absent = isinstance(error, ModuleNotFoundError) and error.name == "tensorrt_llm"
+        problem = "is not installed" if absent else f"cannot be imported: {error}"
+        raise StartupError(f"TensorRT-LLM {problem}. {_HOW_TO_INSTALL}") from error
+    version = Version(package.__version__)
+    for release in RELEASES:
+        if version.release[:2] == release.first.release[:2] and version >= release.first:
+            return Runtime(f"TensorRT-LLM {version}", release, api)
+    supported = " or ".join(f"{r.first.major}.{r.first.minor} (from {r.first})" for r in RELEASES)
+    raise StartupError(
+        f"TensorRT-LLM {version} is not supported. Install {supported}, or use --engine native."
+    )

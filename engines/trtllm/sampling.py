@@ -1,0 +1,145 @@
+"""From our `Sampling` to upstream's `SamplingParams`, refusing what it would ignore or distort."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from engines.protocol import EngineConfig, Feature, InvalidRequestError, Sampling
+from engines.trtllm.plan import Plan
+
+_REMEDY = "Leave it out, or use --engine native."
+
+
+@dataclass(frozen=True)
+class Translation:
+    params: dict[str, Any]
+    """Keywords of `SamplingParams`, all but the seed."""
+    stops: frozenset[int]
+
+
+class AddBias:
+    """A logits processor; it is pickled to the workers.
+
+    It stands in for `embedding_bias`, with which the PyTorch sampler fails on some mixed batches.
+    """
+
+    def __init__(self, bias: dict[int, float]) -> None:
+        self._ids = torch.tensor(list(bias))
+        self._values = torch.tensor(list(bias.values()), dtype=torch.float32)
+
+    def __call__(self, req_id: int, logits: torch.Tensor, *_: object, **__: object) -> None:
+        self._ids, self._values = self._ids.to(logits.device), self._values.to(logits)
+        logits[..., self._ids] += self._values
+
+
+class Translator:
+    def __init__(self, config: EngineConfig, plan: Plan, *, seeded: bool) -> None:
+        self._config = config
+        self._plan = plan
+        self._name = plan.runtime.name
+        self._cpp = plan.runtime.release.cpp_sampler
+        # The PyTorch sampler would walk a ban list in Python, for each sequence in each step.
+        self.unmasked = frozenset(() if self._cpp else config.unknown_token_ids)
+        lacks: dict[Feature, str] = {"prompt_logprobs": "cannot score a prompt in bounded memory"}
+        if self._cpp:
+            lacks["top_logprobs"] = "gives the log-probability of the sampled token only"
+        if not seeded:
+            lacks["seed"] = "ignores the seeds of requests that share a batch"
+        if plan.model.build or plan.arguments.get("guided_decoding_backend") != "llguidance":
+            lacks["guide"] = "needs a checkpoint with tokenizer.json, and llguidance, for guides"
+        self.unsupported = {name: f"{self._name} {why}. {_REMEDY}" for name, why in lacks.items()}
+
+    def translate(self, sampling: Sampling, prompt_length: int) -> Translation:
+        self._check(sampling)
+        stops = sampling.stop_token_ids
+        if sampling.guide is not None:  # Past its end token a guide constrains nothing.
+            stops |= frozenset(self._config.eos_token_ids)
+        bans = {word[0] for word in sampling.bad_words}
+        min_tokens = sampling.min_tokens if stops else 0
+        if min_tokens and len(stops) > 1:  # Upstream holds back only `end_id`.
+            if min_tokens < sampling.max_tokens or sampling.guide is not None:
+                raise self._refusal("min_tokens with several stop tokens, unless it is max_tokens")
+            bans, min_tokens = bans | stops, 0
+        greedy = sampling.temperature == 0
+        params: dict[str, Any] = {
+            "max_tokens": max(1, sampling.max_tokens),
+            "min_tokens": min_tokens,
+            "temperature": 1.0 if greedy else sampling.temperature,
+            "top_k": 1 if greedy else min(sampling.top_k, self._plan.model.vocab_size),
+            "top_p": 1.0 if greedy else sampling.top_p,
+            "detokenize": False,
+            "include_stop_str_in_output": True,
+            **self._stopping(stops, sampling),
+            **self._biases(sampling.logit_bias, bans),
+        }
+        if sampling.min_p and not greedy:
+            params["min_p"] = sampling.min_p
+        if _penalised(sampling):
+            params["presence_penalty"] = sampling.presence_penalty
+            params["frequency_penalty"] = sampling.frequency_penalty
+            params["repetition_penalty"] = sampling.repetition_penalty
+            params["prompt_ignore_length"] = prompt_length
+        if sampling.logprobs is not None:
+            params["logprobs"] = max(1, sampling.logprobs)  # 0 means none on 1.2.
+        if guide := sampling.guide:
+            params["guided_decoding"] = {"grammar" if guide.kind == "lark" else "json": guide.text}
+        return Translation(params, stops)
+
+    def _stopping(self, stops: frozenset[int], sampling: Sampling) -> dict[str, Any]:
+        # The C++ sampler keeps a stop word and its log-probability, but not those of `end_id`.
+        if not stops or (self._cpp and sampling.logprobs is not None):
+            return {"end_id": 0, "ignore_eos": True, "stop_token_ids": sorted(stops) or None}
+        end_id, *others = sorted(stops)
+        return {"end_id": end_id, "stop_token_ids": others or None}
+
+    def _biases(self, bias: dict[int, float], bans: set[int]) -> dict[str, Any]:
+        if not self._cpp:
+            bias = bias | dict.fromkeys(bans, -math.inf)
+            return {"logits_processor": AddBias(bias)} if bias else {}
+        bans = bans.union(self._config.unknown_token_ids)
+        params: dict[str, Any] = {"bad_token_ids": sorted(bans) or None}
+        if bias:
+            params["embedding_bias"] = dense = torch.zeros(self._plan.model.vocab_size)
+            dense[list(bias)] = torch.tensor(list(bias.values()), dtype=torch.float32)
+        return params
+
+    def _check(self, sampling: Sampling) -> None:
+        asked: dict[Feature, object] = {
+            "prompt_logprobs": sampling.prompt_logprobs,
+            "top_logprobs": sampling.logprobs,
+            "guide": sampling.guide,
+        }
+        for feature, value in asked.items():
+            if value and feature in self.unsupported:
+                raise InvalidRequestError(self.unsupported[feature])
+        if any(len(word) > 1 for word in sampling.bad_words):
+            raise self._refusal("bad_words of more than one token")
+        if sampling.logprobs is None:
+            return
+        if self._plan.model.build and not self._plan.arguments.get("gather_generation_logits"):
+            raise InvalidRequestError(
+                f"On {self._name}, a prebuilt engine gives log-probabilities only with "
+                "--engine-option gather_generation_logits=true."
+            )
+        # Upstream measures after these have changed the logits; ours are the model's own.
+        distorting = {
+            "penalties": _penalised(sampling),
+            "logit_bias": sampling.logit_bias,
+            "bad_words": sampling.bad_words,
+            "min_tokens": sampling.min_tokens,
+            "structured output": sampling.guide,
+            "a temperature other than 0 or 1": self._cpp and sampling.temperature not in (0, 1),
+        }
+        for name, used in distorting.items():
+            if used:
+                raise self._refusal(f"log-probabilities (logprobs, best_of) together with {name}")
+
+    def _refusal(self, what: str) -> InvalidRequestError:
+        return InvalidRequestError(f"{self._name} cannot honour {what}. {_REMEDY}")
+
+
+def _penalised(sampling: Sampling) -> bool:
+    counted = sampling.presence_penalty or sampling.frequency_penalty
+    return bool(counted) or sampling.repetition_penalty != 1

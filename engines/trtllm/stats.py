@@ -1,0 +1,91 @@
+"""From the executor's iteration stats to `StepStats`.
+
+The executor counts sequences, and reports them late. So requests are estimated from those that
+were in flight during this poll and the one before.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from engines.protocol import Limit, StepStats
+from engines.trtllm.executor import Record, sequences_in
+
+
+@dataclass
+class _Window:
+    choices: dict[object, int] = field(default_factory=dict)
+    """Of each request that was in flight at some time."""
+    peak: int = 0
+    """The most requests in flight at once."""
+
+
+class Meter:
+    def __init__(self, max_sequences: int, max_tokens: int) -> None:
+        self._max_sequences = max_sequences
+        self._max_tokens = max_tokens
+        self._live: dict[object, int] = {}
+        self._previous, self._current = _Window(), _Window()
+        self._starved = False
+        self._kv_usage = 0.0
+
+    @property
+    def kv_usage(self) -> float:
+        return self._kv_usage if self._live else 0.0  # An idle executor sends no fresher figure.
+
+    @contextmanager
+    def in_flight(self, choices: int) -> Iterator[None]:
+        key = object()
+        self._live[key] = self._current.choices[key] = choices
+        self._current.peak = max(self._current.peak, len(self._live))
+        try:
+            yield
+        finally:
+            del self._live[key]
+
+    def steps(self, records: list[Record], held_by: tuple[Limit, ...]) -> list[StepStats]:
+        """Call once for each poll. `held_by` is what keeps requests from being submitted."""
+        choices = self._previous.choices | self._current.choices
+        peak = max(self._previous.peak, self._current.peak)
+        self._previous, self._current = self._current, _Window(dict(self._live), len(self._live))
+        total = sum(choices.values()) or 1
+        steps = []
+        for record in records:
+            if (kv := record.get("kvCacheStats")) and kv["maxNumBlocks"]:
+                self._kv_usage = kv["usedNumBlocks"] / kv["maxNumBlocks"]
+            if sequences := sequences_in(record):
+                batch = record["inflightBatchingStats"]
+                tokens = batch["numCtxTokens"] + batch["numGenRequests"]
+                steps.append(
+                    StepStats(
+                        requests=max(1, min(peak, sequences * len(choices) / total)),
+                        sequences=sequences,
+                        tokens=tokens,
+                        seconds=record["iterLatencyMS"] / 1000,
+                        blocked=(*self._limit(record, sequences), *held_by),
+                    )
+                )
+        return steps
+
+    def _limit(self, record: Record, sequences: int) -> tuple[Limit, ...]:
+        batch = record["inflightBatchingStats"]
+        left_out = record["numActiveRequests"] + record["numQueuedRequests"] > sequences
+        # A request that has just arrived is left out of one step for no reason, so ask for two.
+        was_starved, self._starved = self._starved, left_out and not batch["numContextRequests"]
+        if not left_out:
+            return ()
+        if sequences >= self._max_sequences:
+            return ("sequences",)
+        if batch["numPausedRequests"] or (was_starved and self._starved):
+            return ("kv_cache",)
+        # Chunks are cut at block boundaries, so a full step can fall short of the budget.
+        tokens = batch["numCtxTokens"] + batch["numGenRequests"]
+        return ("tokens",) if 2 * tokens > self._max_tokens else ()
+
+
+def kv_tokens(records: list[Record]) -> int | None:
+    """The size that the executor gave its KV cache."""
+    for record in records:
+        if kv := record.get("kvCacheStats"):
+            return int(kv["maxNumBlocks"] * kv["tokensPerBlock"]) or None
+    return None
