@@ -58,9 +58,10 @@ def describe_alone(folder: Path) -> Description:
         return _describe_npy(layout)
     options = read_options(layout.config)
     tensors = read_tensors(layout.weights)
-    # A head with trained rows but no tensor for them takes them from the embedding.
-    has_rows = any(f"{HEAD}.token_adapter.trainable" in name for name in tensors)
-    tied = options.ensure_weight_tying or bool(options.token_ids_of(HEAD) and not has_rows)
+    # The model was tied if the head has tensors that the config does not ask for, or the reverse.
+    roles = {key.role for key in map(parse_key, tensors) if key and key.module == HEAD}
+    tied = bool(options.token_ids_of(HEAD)) != ("token_rows" in roles)
+    tied |= options.ensure_weight_tying and "a" in roles and not options.targets(HEAD)
     adapter = read_adapter(folder, _implied_shape(tensors, tied))
     found = describe(adapter)
     # Whether a change to one of these also reaches the other depends on the model.
@@ -68,7 +69,7 @@ def describe_alone(folder: Path) -> Description:
         f"{EMBEDDING}.weight",
         f"{HEAD}.weight",
     }
-    return replace(found, digest=None) if tables or tied else found
+    return replace(found, digest=None) if tables or options.ensure_weight_tying else found
 
 
 def _describe_npy(layout: Layout) -> Description:

@@ -154,6 +154,11 @@ class Catalog:
         self._users[ref.version] += 1
         try:
             yield
+        except AdapterError as error:
+            # The engine also refuses adapters that it could read, such as one over a budget.
+            if (entry := self._current.get(ref.version)) and type(error) is AdapterError:
+                entry.error = str(error)
+            raise
         finally:
             _count_down(self.in_flight, ref.name)
             if not _count_down(self._users, ref.version) and ref.version not in self._current:

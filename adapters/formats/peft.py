@@ -247,6 +247,10 @@ class _Reader:
         for module, token_ids in ids.items():
             if module == HEAD and follows:
                 found[HEAD] = found[EMBEDDING]
+                # save_embedding_layers writes the shared rows a second time.
+                rows = found[HEAD].rows
+                if not _equal(rows, self.unused.pop(Key(HEAD, "token_rows"), rows)):
+                    raise self._untied("trained rows", _SAME_RUN)
             elif token_ids:
                 found[module] = self._rows(module, token_ids)
         return found
