@@ -10,7 +10,7 @@ from engines.native.budgets import Budgets
 from engines.native.config import ModelConfig
 from engines.native.graphs import GraphedDecoder
 from engines.native.lora_pool import Arena, CudaPool
-from engines.native.ops.fast import KernelOps
+from engines.native.ops.fast import KernelOps, KernelSampler
 from engines.native.ops.interface import Context
 from engines.native.ops.kernel_batch import Batches, bucket_sizes
 from engines.native.ops.products import Products
@@ -42,7 +42,9 @@ def build_backend(
     trials = selfcheck.trial_adapters(model, weights)
     room = max(budgets.adapter_bytes, sum(trial.nbytes for trial in trials))
     arena = Arena(model.shape, weights.embedding, room)
-    tuning = partial(tune, kv_heads=model.shape.kv_heads, deterministic=config.deterministic, hopper=torch.cuda.get_device_capability() >= (9, 0))
+    tuning = partial(
+        tune, kv_heads=model.shape.kv_heads, deterministic=config.deterministic, hopper=False
+    )
     batches = Batches(model.shape, context, sizes, budgets.max_sequences, tuning)
     ops = KernelOps(model, context, arena.memory, batches)
     placed = [arena.put(trial) for trial in trials]
@@ -50,7 +52,8 @@ def build_backend(
         for adapters in (placed, []):
             spans = selfcheck.trial_spans(rows, adapters, context, budgets.max_sequences)
             selfcheck.check_kernels(model, weights, context, ops, spans)
-    selfcheck.check_sampler(model, context, ops)
+    sampler = KernelSampler()
+    selfcheck.check_sampler(sampler, model.shape.vocab, context.kv.device)
     for trial in placed:
         arena.free(trial)
 
@@ -58,7 +61,7 @@ def build_backend(
     decoder = GraphedDecoder(weights, ops)
     decoder.capture()
     products = Products(_DETERMINISTIC_ROWS if config.deterministic else None)
-    return Backend(decoder, ops.sample, products), CudaPool(model.shape, weights, wake, arena)
+    return Backend(decoder, sampler, products), CudaPool(model.shape, weights, wake, arena)
 
 
 def _forbid_split_k() -> None:

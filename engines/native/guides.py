@@ -42,6 +42,16 @@ class GuideCompiler:
         return matcher
 
 
+def allowed(matcher: LLMatcher, stop_token_ids: frozenset[int], vocab: int) -> bytearray:
+    """One bit a token, in whole 64-bit words. Any stop token may end a text that is complete."""
+    size = -(-vocab // 64) * 8
+    bits = bytearray(matcher.compute_bitmask()[:size].ljust(size, b"\0"))
+    if matcher.is_accepting():
+        for token in stop_token_ids:
+            bits[token // 8] |= 1 << token % 8
+    return bits
+
+
 def failure(matcher: LLMatcher) -> str:
     reason = matcher.get_error().partition("<state>")[0].strip()[:500]
     return f"The schema or grammar cannot be followed: {reason}"

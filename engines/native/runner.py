@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from adapters.shape import EMBEDDING
-from engines.native.ops.interface import Context, Draws, Group, Span, group_rows
+from engines.native.ops.interface import Context, Draws, Group, Sampler, Span, group_rows
 from engines.native.ops.products import Products
 from engines.native.packing import Placed
 from engines.native.scores import Scores, normalise
@@ -30,7 +30,7 @@ class Backend:
 
     decode: Callable[[Tensor, list[Span]], Tensor]
     """Embeddings to the head's input, which is valid until the next call."""
-    sample: Callable[[Tensor, Draws], Tensor]
+    sample: Sampler
     products: Products
 
 

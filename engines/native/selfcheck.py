@@ -9,8 +9,9 @@ from torch import Tensor
 from adapters.adapter import Adapter, LowRank
 from adapters.identity import AdapterInfo
 from engines.native.config import ModelConfig
+from engines.native.ops import plain_sampling
 from engines.native.ops.fast import KernelOps
-from engines.native.ops.interface import Context, Draws, Ops, Span
+from engines.native.ops.interface import Context, Draws, Ops, Sampler, Span
 from engines.native.ops.plain import PlainOps
 from engines.native.ops.products import product
 from engines.native.packing import Packed, Placed, pack
@@ -101,17 +102,15 @@ def check_kernels(
             raise _disagreement(name, f"a relative error of {error:.2g} on {rows} rows")
 
 
-def check_sampler(config: ModelConfig, context: Context, fast: KernelOps) -> None:
-    device, generator = context.kv.device, torch.Generator().manual_seed(0)
+def check_sampler(sample: Sampler, vocab: int, device: torch.device) -> None:
+    generator = torch.Generator().manual_seed(0)
     settings = torch.tensor(
         [[0, 0, 1, 0], [1, 0, 1, 0], [2, 5, 1, 0], [1, 0, 0.5, 0], [1, 0, 1, 0.2]]
     )
-    logits = (2 * torch.randn(20, config.shape.vocab, generator=generator)).to(device)
+    logits = (2 * torch.randn(20, vocab, generator=generator)).to(device)
     keys = torch.randint(-(2**62), 2**62, (20,), generator=generator)
     draws = Draws(keys.to(device), settings.repeat(4, 1).to(device), filtered=True)
-    wrong = int(
-        (fast.sample(logits, draws) != PlainOps(config, context).sample(logits, draws)).sum()
-    )
+    wrong = int((sample(logits, draws) != plain_sampling.sample(logits, draws)).sum())
     if wrong > 1:  # rounding can decide a near tie either way
         raise _disagreement("sampling", f"{wrong} of 20 tokens differ")
 

@@ -16,6 +16,7 @@ from engines.native.loop import Loop
 from engines.native.lora_pool import HostPool
 from engines.native.messages import Submit
 from engines.native.model import decode
+from engines.native.ops import plain_sampling
 from engines.native.ops.interface import Context
 from engines.native.ops.plain import PlainOps
 from engines.native.ops.products import lay_out
@@ -52,7 +53,7 @@ def build(
             ops = PlainOps(model, context, config.deterministic)
             backend = Backend(
                 lambda x, spans: decode(weights, ops, x, ops.prepare(spans)),
-                ops.sample,
+                plain_sampling.sample,
                 ops.products,
             )
             store = HostPool(model.shape, weights, wake)

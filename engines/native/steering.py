@@ -95,7 +95,7 @@ class Steering:
             banned.extend(token + row * vocab for token in history.banned(sequence))
             if matcher := history.matcher:
                 guided.append(row)
-                masks.frombytes(matcher.compute_bitmask().ljust(-(-vocab // 64) * 8, b"\0"))
+                masks.frombytes(guides.allowed(matcher, sequence.job.stop_token_ids, vocab))
                 if matcher.is_error():
                     errors[sequence] = guides.failure(matcher)
         if places or banned or guided:

@@ -37,7 +37,6 @@ class KernelOps:
         self._context = context
         self._arena = arena
         self._side = torch.cuda.Stream(priority=-1) if arena.is_cuda else None
-        self._draw_counters = arena.new_zeros(1024, dtype=torch.int32)
 
     def prepare(self, spans: list[Span]) -> KernelBatch:
         return self.batches.fill(spans)
@@ -94,22 +93,6 @@ class KernelOps:
         product = self._product(x, linear, batch, residual)
         return self._add_norm(residual, product, self._rows[linear.modules[0]], norm, batch)
 
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
-        (rows, vocab), blocks = logits.shape, cdiv(logits.shape[1], _DRAW_BLOCK)
-        floors = logits.new_empty(rows)
-        if draws.filtered:
-            block = min(8192, next_power_of_2(vocab))
-            sampling.find_floors[rows,](floors, logits, draws.settings, vocab, block, num_warps=16)
-        if len(self._draw_counters) < rows:
-            self._draw_counters = self._draw_counters.new_zeros(rows)
-        tokens, scores = draws.keys.new_empty(rows), logits.new_empty(rows, next_power_of_2(blocks))
-        sampling.draw[blocks, rows](
-            tokens, logits, draws.keys, draws.settings, floors, scores,
-            torch.empty_like(scores, dtype=torch.int32), self._draw_counters, int(draws.filtered),
-            VOCAB=vocab, BLOCK=_DRAW_BLOCK, BLOCKS=scores.shape[1],
-        )  # fmt: skip
-        return tokens
-
     def _product(
         self, x: Tensor, linear: Linear, batch: KernelBatch, residual: Tensor | None = None
     ) -> Tensor:
@@ -159,6 +142,27 @@ class KernelOps:
 
     def _tiles(self, batch: KernelBatch) -> tuple[Tensor, ...]:
         return self._arena, batch.low, batch.tables["tiles"], batch.tables["counts"]
+
+
+class KernelSampler:
+    def __init__(self) -> None:
+        self._counters = torch.zeros(0)
+
+    def __call__(self, logits: Tensor, draws: Draws) -> Tensor:
+        (rows, vocab), blocks = logits.shape, cdiv(logits.shape[1], _DRAW_BLOCK)
+        floors = logits.new_empty(rows)
+        if draws.filtered:
+            block = min(8192, next_power_of_2(vocab))
+            sampling.find_floors[rows,](floors, logits, draws.settings, vocab, block, num_warps=16)
+        if len(self._counters) < rows:
+            self._counters = logits.new_zeros(2 * rows, dtype=torch.int32)
+        tokens, scores = draws.keys.new_empty(rows), logits.new_empty(rows, next_power_of_2(blocks))
+        sampling.draw[blocks, rows](
+            tokens, logits, draws.keys, draws.settings, floors, scores,
+            torch.empty_like(scores, dtype=torch.int32), self._counters, int(draws.filtered),
+            VOCAB=vocab, BLOCK=_DRAW_BLOCK, BLOCKS=scores.shape[1],
+        )  # fmt: skip
+        return tokens
 
 
 def _early(batch: KernelBatch) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """What a set of ops provides. The plain one is the CPU engine, and the kernels' oracle."""
 
 from array import array
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol, Self, TypeVar
 
@@ -79,6 +80,10 @@ class Draws:
     """Whether any row uses the last three."""
 
 
+Sampler = Callable[[Tensor, Draws], Tensor]
+"""From float32 logits, a token for each row by Gumbel-max; -1 if its best logit is not finite."""
+
+
 class Ops(Protocol[BatchT]):
     """Every op applies each row's adapter. Activations are `[rows, width]`."""
 
@@ -98,6 +103,3 @@ class Ops(Protocol[BatchT]):
         self, x: Tensor, linear: Linear, residual: Tensor, norm: Norm, batch: BatchT
     ) -> Tensor:
         """Add `linear(x)` to `residual` in place, and return its norm."""
-
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
-        """A token for each row by Gumbel-max, or -1 if it has no finite logit."""

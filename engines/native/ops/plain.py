@@ -9,8 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from engines.native.config import ModelConfig
-from engines.native.ops import plain_sampling
-from engines.native.ops.interface import Context, Draws, Group, Span, group_rows
+from engines.native.ops.interface import Context, Group, Span, group_rows
 from engines.native.ops.products import Products
 from engines.native.weights import Layer, Linear, Norm
 
@@ -127,9 +126,6 @@ class PlainOps:
     ) -> Tensor:
         residual += self.products.linear(x, linear, batch.groups)
         return self.norm(residual, norm, batch)
-
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
-        return plain_sampling.sample(logits, draws)
 
     def _tiles(self, spans: list[Span]) -> list[list[_Tile]]:
         """The tiles of each call. Deterministic ones lie at fixed positions and go alone."""
