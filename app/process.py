@@ -25,7 +25,7 @@ FAILURE_NOTICE = 2.0
 """Seconds for which /health reports a dead engine before the process exits."""
 CLOSE_TIMEOUT = 30.0
 """Seconds that the engine has to free itself."""
-EXIT_GRACE = 5.0
+EXIT_GRACE = 2.0
 """Seconds that the interpreter has to exit, before threads stuck in I/O are abandoned."""
 
 log = logging.getLogger("loraplex")

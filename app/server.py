@@ -51,7 +51,7 @@ class Server:
     async def start(self) -> "Service":
         """Return when ready, or raise a `LoraplexError`. Call `close` in either case."""
         settings = self.settings
-        log.info("Opening the model %s", settings.model)
+        log.info("Opening the model %s (a Hub model is downloaded on first use)", settings.model)
         folder = await asyncio.to_thread(
             resolve_checkpoint, settings.model, trust_remote_code=settings.trust_remote_code
         )

@@ -2,6 +2,8 @@
 
 import inspect
 import logging
+import os
+import sys
 from functools import partial
 from typing import Annotated, Any, Literal, cast, get_args, get_origin
 
@@ -24,6 +26,8 @@ def serve(**flags: Any) -> None:
     configure_logs()
     settings = Settings.from_flags(**{k: v for k, v in flags.items() if v not in (None, [])})
     configure_logs(settings.log_format, settings.log_level)
+    if not sys.stderr.isatty() or settings.log_format == "json":
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
     from app.process import bind, run
     from app.server import Server

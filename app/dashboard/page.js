@@ -82,7 +82,7 @@ function showTiles(recent, now) {
     : "Size not reported";
   tile("ratio", recent.length ? ratio.toFixed(2) : "–", recent.length ? batch : idle, ratio, 2);
   tile("rate", whole(rate), recent.length ? pace : idle, rate, 1);
-  const running = `${whole(load.running)} running; the queue holds ${whole(state.max_queue)}`;
+  const running = `${whole(load.running)} running, room for ${whole(state.max_queue)} to wait`;
   tile("waiting", whole(load.waiting), running, load.waiting, 4);
   tile("kv", percent(load.kv_usage), kvSize, load.kv_usage, 1);
 }
@@ -120,7 +120,8 @@ function showTier(id, used, budget) {
   const count = cap ? `${tier.count} of ${counted(cap, "place")}, ` : "";
   part(".usage").textContent = count + bytes(used) + (budget ? ` of ${bytes(budget)}` : "");
   const parts = tier.adapters.map((adapter) => [colourOf(adapter.name), adapter.nbytes]);
-  parts.push(["var(--muted)", Math.max(0, used - sum(parts, ([, size]) => size))]);
+  const unlisted = Math.max(0, used - sum(parts, ([, size]) => size));
+  parts.push(["var(--muted)", unlisted]);
   part(".meter").replaceChildren(
     ...parts.map(([colour, size]) => {
       const segment = swatch(colour);
@@ -137,6 +138,9 @@ function showTier(id, used, budget) {
   );
   const more = tier.count - chips.length;
   if (more) chips.push(element("li", element("small", `${whole(more)} more`)));
+  if (id === "host" && unlisted && !more && state.tiers.device.count) {
+    chips.push(element("li", swatch("var(--muted)"), element("small", "copies of those on the device")));
+  }
   part("ul").replaceChildren(...chips);
 }
 

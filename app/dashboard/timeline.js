@@ -117,8 +117,9 @@ class Timeline {
         }
       }
       const bar = Math.max(1, (STRIP * step.seconds) / slowest);
-      box(ink(step.tokens > step.sequences ? "accent" : "muted"), x, stripFloor - bar, column, bar);
       if (step.blocked.length) box(ink("warn"), x, 3, pitch, 4);
+      pen.globalAlpha *= step.tokens > step.sequences ? 0.9 : 0.3;
+      box(ink("text"), x, stripFloor - bar, column, bar);
       pen.globalAlpha = 1;
       if (index && step.at - step.seconds - steps[index - 1].at > Timeline.IDLE_SECONDS) {
         for (let y = TOP; y < stripFloor; y += 6) box(ink("text"), x - 1.5, y, 1, 3);

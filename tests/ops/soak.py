@@ -83,13 +83,12 @@ class Soak:
         timeout = aiohttp.ClientTimeout(HANG_SECONDS)
         async with aiohttp.ClientSession(self.server.url, timeout=timeout) as self.http:
             await asyncio.gather(*(self.client() for _ in range(CLIENTS)))
-        self.measure()
 
     def measure(self):
         self.memory.append({n: p.memory_info().rss / 2**20 for n, p in self.processes.items()})
 
     async def client(self):
-        while self.begun < self.total:
+        while self.begun < self.total and not self.faults:
             self.begun += 1
             if self.begun % (self.total // 5) == 0 and self.begun < self.total:
                 self.measure()
@@ -210,6 +209,10 @@ def soak(folder, total):
         print(f"{total} requests from {CLIENTS} clients in {time.monotonic() - began:.0f} s")
         for (kind, outcome), count in sorted(run.outcomes.items(), key=str):
             print(f"  {kind:<18} {outcome!s:<9} {count}")
+        if run.faults:
+            log = [line for line in server.log.splitlines() if " INFO " not in line]
+            return [*sorted(set(run.faults)), *log[-40:]]
+        run.measure()
         for name in run.processes:
             sizes = [sample[name] for sample in run.memory]
             print(f"{name} MiB after each fifth:", *(f"{size:.1f}" for size in sizes))

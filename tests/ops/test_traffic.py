@@ -1,6 +1,9 @@
 import json
 import socket
+import time
 from concurrent.futures import as_completed
+from contextlib import closing
+from http.client import HTTPConnection
 from itertools import islice
 from types import SimpleNamespace
 
@@ -76,6 +79,15 @@ def test_a_client_that_stops_reading_holds_no_page_and_nobody_up(guarded):
         assert complete(guarded, "red").status_code == 200
         eventually(lambda: is_idle(guarded), 120)
         assert finished() == before, "the stream should still be waiting for its reader"
+
+
+def test_an_idle_connection_outlives_uvicorns_five_seconds(server):
+    assert Settings(model="base").keep_alive > 90
+    with closing(HTTPConnection("127.0.0.1", server.port)) as connection:
+        for idle in (0, 5.5):
+            time.sleep(idle)
+            connection.request("GET", "/health")
+            assert json.load(connection.getresponse()) == {"status": "ready"}
 
 
 def test_time_per_token_is_that_of_one_choice_however_deltas_are_batched(monkeypatch):
