@@ -92,7 +92,6 @@ class _Chat:
             param="messages",
         )
         schema = body.response_format.required_schema
-        own_end = tokenizer.added_tokens.get(template.special_tokens.get("eos_token", ""))
         job = plan.make_job(
             service,
             body,
@@ -102,7 +101,7 @@ class _Chat:
             choices=body.n,
             logprobs=body.top_logprobs if body.logprobs else None,
             guide=calling.guide if calling else None if schema is None else json_guide(schema),
-            end_tokens=() if own_end is None else (own_end,),
+            end_token=template.end_token,
         )
         hidden = job.hidden
         self._parsers = []

@@ -112,10 +112,11 @@ class _Completion:
         alternatives = (self._body.logprobs or 0) if self._body.echo else 0
         entries = prompt_tokens * self._candidates * (1 + alternatives)
         if entries > limits.ECHOED_ENTRIES:
+            param = "echo" if self._body.echo else "return_token_ids"
             raise ApiError(
-                f"The choices would repeat {entries} prompt tokens and alternatives, over the "
-                f"limit of {limits.ECHOED_ENTRIES}. Lower `n` or `logprobs`, or split the request.",
-                param="echo" if self._body.echo else "return_token_ids",
+                f"`{param}` would repeat {entries} prompt tokens and alternatives, over the limit "
+                f"of {limits.ECHOED_ENTRIES}. Lower `n` or `logprobs`, or split the request.",
+                param=param,
             )
 
     def _choice(self, run: Run, piece: Piece) -> Json:

@@ -96,6 +96,7 @@ def calling(tokenizer: Tokenizer, template: ChatTemplate, body: ChatBody) -> Cal
         parallel=parallel,
         optional=optional,
         answer_schema=schema,
+        end_token=template.end_token,
     )
     return Calling(form, names, guide)
 

@@ -64,14 +64,14 @@ def make_job(
     logprobs: int | None = None,
     prompt_logprobs: bool = False,
     guide: Guide | None = None,
-    end_tokens: Sequence[int] = (),
+    end_token: int | None = None,
 ) -> Job:
-    """`end_tokens` end a choice as the model's own do."""
+    """`end_token` ends a choice as the model's own do."""
     tokenizer, info = service.tokenizer, service.engine.info
     _check_lengths(body, max_tokens, guide)
     prompts.check_token_ids(body.stop_token_ids, info.vocab_size, "stop_token_ids")
-    end_tokens = [token for token in end_tokens if token < info.vocab_size]
-    ends = () if body.ignore_eos else (*tokenizer.eos_token_ids, *end_tokens)
+    own_ends = [end_token] if end_token is not None and end_token < info.vocab_size else []
+    ends = () if body.ignore_eos else (*tokenizer.eos_token_ids, *own_ends)
     # The likeliest token alone has at least 1 / vocab_size of the mass.
     greedy = body.temperature < _COLDEST or body.top_k == 1 or body.top_p * info.vocab_size <= 1
     sampling = Sampling(

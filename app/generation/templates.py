@@ -19,6 +19,8 @@ class ChatTemplate:
     text: str
     special_tokens: Mapping[str, str]
     """`bos_token` and `eos_token`, where the adapter was trained with its own."""
+    end_token: int | None = None
+    """The id of that `eos_token`, unless the model ends with it anyway."""
 
     def mentions(self, word: str) -> bool:
         return re.search(rf"\b{word}\b", self.text) is not None
@@ -30,9 +32,12 @@ def choose_template(
     """Blocks, since it may read the adapter's folder."""
     own, special_tokens = _read(adapter) if adapter else ({}, {})
     named = _by_name(tokenizer.chat_templates)
+    end = tokenizer.added_tokens.get(special_tokens.get("eos_token", ""))
     for templates in own, named:
         if text := (tools and templates.get("tool_use")) or templates.get("default"):
-            return ChatTemplate(text, special_tokens)
+            return ChatTemplate(
+                text, special_tokens, None if end in tokenizer.eos_token_ids else end
+            )
     raise ApiError(
         "This model has no chat template. Use /v1/completions, or put a chat_template.jinja in "
         "the folder of the model or the adapter.",

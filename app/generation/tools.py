@@ -53,19 +53,24 @@ def call_grammar(
     parallel: bool,
     optional: bool,
     answer_schema: Mapping[str, Any] | None = None,
+    end_token: int | None = None,
 ) -> Guide:
-    """Calls to these tools or, if `optional`, an answer: any text, or JSON of `answer_schema`."""
+    """Calls to these tools or, if `optional`, an answer: any text, or JSON of `answer_schema`.
+
+    `end_token` may end the reply, as the model's own end tokens always can.
+    """
 
     def tag(text: str) -> str:
         # A grammar's strings do not match added tokens.
-        return f"<[{added_tokens[text]}]>" if text in added_tokens else json.dumps(text)
+        return f"<[{added_tokens[text]}]>" if text in added_tokens else _literal(text)
 
     # Each schema is a grammar of its own, so that its references still start from its root.
     rules = {f"arguments_{i}": f"%json {_arguments_schema(t)}" for i, t in enumerate(tools)}
-    heads = [f'{{"name": {json.dumps(t.name)}, "{form.arguments_key}": ' for t in tools]
-    rules["object"] = " | ".join(
-        f'{json.dumps(head)} arguments_{i} "}}"' for i, head in enumerate(heads)
-    )
+    # The lexer is greedy, so a call must split where JSON does: an answer can begin like one.
+    key = _literal(f'"{form.arguments_key}"')
+    names = [_literal(json.dumps(tool.name)) for tool in tools]
+    named = " | ".join(f'{name} ", " {key} ": " arguments_{i}' for i, name in enumerate(names))
+    rules["object"] = rf'"{{" "\"name\"" ": " ({named}) "}}"'
     if form.closing:
         opening, rest = tag(form.opening), rf'"\n" object "\n" {tag(form.closing)}'
     else:
@@ -83,8 +88,13 @@ def call_grammar(
     elif optional:
         rules["preamble[lazy]"] = f"/(?s:.*)/ {opening}"
         starts = ["preamble call", "/(?s:.*)/"]
-    rules = {"start": " | ".join(starts), **rules}
+    end = "" if end_token is None else f" <[{end_token}]>?"
+    rules = {"start": f"reply{end}", "reply": " | ".join(starts), **rules}
     return Guide("lark", "".join(f"{name}: {rule}\n" for name, rule in rules.items()))
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text)
 
 
 def _arguments_schema(tool: Tool) -> str:
