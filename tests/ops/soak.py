@@ -75,6 +75,7 @@ class Soak:
             "engine": engine_process(server),
         }
         self.begun = 0
+        self.reloads_begun, self.reloads_ended = Counter(), Counter()
         self.outcomes = Counter()
         self.faults = []
         self.memory = []
@@ -94,20 +95,22 @@ class Soak:
                 self.measure()
             rng = random.Random(self.begun)
             (kind,) = rng.choices(list(KINDS), list(KINDS.values()))
+            name = rng.choice(["base", *ADAPTERS])
+            reloads_before = self.reloads_ended[name]
             try:
-                while (outcome := await self.send(kind, rng)) == 429:
+                while (outcome := await self.send(kind, name, rng)) == 429:
                     self.outcomes["(retried)", 429] += 1
                     await asyncio.sleep(rng.uniform(0.05, 0.3))
             except (TimeoutError, aiohttp.ClientError) as error:
                 outcome = type(error).__name__
+            allowed = (400, 404) if kind.startswith("bad") else (200, "left")
+            if self.reloads_begun[name] > reloads_before:  # It was unloaded at some point.
+                allowed += (404,)
             self.outcomes[kind, outcome] += 1
-            # An adapter that is being swapped is briefly unknown, or changes under the reader.
-            allowed = (400, 404) if kind.startswith("bad") else (200, "left", "mid-swap")
             if outcome not in allowed:
                 self.faults.append(f"{kind}: {outcome}")
 
-    async def send(self, kind, rng):
-        name = rng.choice(["base", *ADAPTERS])
+    async def send(self, kind, name, rng):
         shared = [7] * 32 if rng.random() < 0.3 else []
         prompt = shared + rng.choices(range(3, 320), k=rng.randint(1, 60))
         body = {"model": name, "prompt": prompt, "max_tokens": rng.randint(1, 24)}
@@ -141,8 +144,7 @@ class Soak:
                 self.swap_files(rng.choice(ADAPTERS), rng.choice(RANKS))
             case "reload":
                 return await self.reload(rng.choice(ADAPTERS))
-        outcome = await self.post(path, body, leave=kind == "cancel mid-stream")
-        return "mid-swap" if outcome == 404 and not kind.startswith("bad") else outcome
+        return await self.post(path, body, leave=kind == "cancel mid-stream")
 
     async def post(self, path, body, *, leave=False):
         content = body if isinstance(body, bytes) else json.dumps(body)
@@ -171,12 +173,15 @@ class Soak:
         shutil.rmtree(old)
 
     async def reload(self, name):
+        self.reloads_begun[name] += 1
         unloaded = await self.post("/v1/unload_lora_adapter", {"lora_name": name})
         if unloaded not in (200, 404):
             return unloaded
         path = str(self.folder / "served" / name)
         fields = {"lora_name": name, "lora_path": path, "load_inplace": True}
-        return await self.post("/v1/load_lora_adapter", fields)
+        loaded = await self.post("/v1/load_lora_adapter", fields)
+        self.reloads_ended[name] += 1
+        return loaded
 
 
 def check_released(server):
@@ -206,7 +211,7 @@ def soak(folder, total):
 
         expected, run, began = canary(), Soak(server, folder, total), time.monotonic()
         asyncio.run(run.run())
-        print(f"{total} requests from {CLIENTS} clients in {time.monotonic() - began:.0f} s")
+        print(f"{run.begun} requests from {CLIENTS} clients in {time.monotonic() - began:.0f} s")
         for (kind, outcome), count in sorted(run.outcomes.items(), key=str):
             print(f"  {kind:<18} {outcome!s:<9} {count}")
         if run.faults:
