@@ -1,11 +1,10 @@
 """What completions and chat put around their choices."""
 
+import hashlib
 import secrets
 import time
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
-
-import xxhash
 
 from app.api.wire.base import Json
 from app.api.wire.sampling import SamplingBody
@@ -105,4 +104,4 @@ def _fingerprint(*configuration: object) -> str:
         release = version("loraplex")
     except PackageNotFoundError:
         release = "source"
-    return "fp_" + xxhash.xxh64_hexdigest(repr((release, *configuration)).encode())[:10]
+    return "fp_" + hashlib.sha256(repr((release, *configuration)).encode()).hexdigest()[:10]

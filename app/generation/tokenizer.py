@@ -65,7 +65,6 @@ class Tokenizer:
         return token in self._known
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        tokens: list[int]
         if not self._backend:
             tokens = self._hf.encode(text, add_special_tokens=add_special_tokens)
         elif len(text) < _SHORT_TEXT:
@@ -73,7 +72,9 @@ class Tokenizer:
         else:  # only the batch calls release the GIL
             batch = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
             tokens = batch[0].ids
-        return tokens[1:] if add_special_tokens and self._doubles_bos(text, tokens) else tokens
+        return list(
+            tokens[1:] if add_special_tokens and self._doubles_bos(text, tokens) else tokens
+        )
 
     def offsets(self, text: str, *, add_special_tokens: bool) -> list[int] | None:
         """Where each token of `encode(text)` starts in `text`, if this tokenizer can tell."""
@@ -90,12 +91,9 @@ class Tokenizer:
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Special tokens are kept."""
-        text: str
         if self._backend:
-            text = self._backend.decode(tokens, skip_special_tokens=False)
-        else:
-            text = self._hf.decode(tokens, clean_up_tokenization_spaces=False)
-        return text
+            return str(self._backend.decode(tokens, skip_special_tokens=False))
+        return str(self._hf.decode(tokens, clean_up_tokenization_spaces=False))
 
     def token_name(self, token: int) -> str:
         """The token as the vocabulary spells it, such as `Ġthe`."""
