@@ -117,7 +117,7 @@ class Flight:
         prompt = request.prompts[number]
         # One release stores seeds as unsigned, the other as signed.
         params = translation.params | {"seed": request.seeds[index] % 2**63}
-        lora = self._lease and self._lease.lora
+        lora = self._lease.lora if self._lease else None
         if not leads:
             await prefilled.wait()
         sent = None

@@ -1,0 +1,36 @@
+"""Runs the front-end and TensorRT-LLM tests under the libraries that TensorRT-LLM 1.2.1 pins.
+
+    python -m tests.trtllm.pins [PYTEST ARGUMENTS]
+
+The environment is kept in .venv-pins, and is brought up to date when what it is made from changes.
+"""
+
+import hashlib
+import subprocess
+import sys
+import venv
+from importlib.metadata import version
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+PINS = Path(__file__).with_name("pins-1.2.1.txt")
+FOLDER = ROOT / ".venv-pins"
+TESTS = ["tests/api", "tests/adapters", "tests/ops", "tests/contract", "tests/trtllm"]
+
+
+def prepare():
+    python, stamp = FOLDER / "bin" / "python", FOLDER / "made-from"
+    torch = "torch==" + version("torch").partition("+")[0]
+    recipe = PINS.read_bytes() + (ROOT / "pyproject.toml").read_bytes() + torch.encode()
+    digest = hashlib.sha256(recipe).hexdigest()
+    if not python.exists():
+        venv.create(FOLDER, with_pip=True)
+    if not stamp.exists() or stamp.read_text() != digest:
+        install = ["-m", "pip", "install", "--quiet", "--requirement", PINS, torch, "-e", ".[dev]"]
+        subprocess.run([python, *install], cwd=ROOT, check=True)
+        stamp.write_text(digest)
+    return python
+
+
+if __name__ == "__main__":
+    sys.exit(subprocess.call([prepare(), "-m", "pytest", *(sys.argv[1:] or TESTS)], cwd=ROOT))

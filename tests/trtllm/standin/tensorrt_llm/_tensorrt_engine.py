@@ -1,0 +1,22 @@
+"""Prebuilt engines. Here `rank0.engine` holds the path of the checkpoint that it was built from."""
+
+import json
+from pathlib import Path
+
+from tensorrt_llm import llmapi
+from tensorrt_llm.arguments import SharedArguments
+from tensorrt_llm.version import OLD
+
+if not OLD:
+    raise ModuleNotFoundError("No module named 'tensorrt_llm._tensorrt_engine'")
+
+
+class LLM(llmapi.LLM):
+    def _parse(self, keywords):
+        args = SharedArguments(**keywords)
+        build = json.loads(Path(args.model, "config.json").read_text())["build_config"]
+        if args.lora_config and not (args.enable_lora and build["plugin_config"]["lora_plugin"]):
+            raise ValueError("LoRA needs enable_lora and an engine built with lora_plugin")
+        args.model = Path(args.model, "rank0.engine").read_text()
+        args.max_seq_len = build["max_seq_len"]
+        return args
