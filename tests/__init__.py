@@ -2,6 +2,7 @@ import os
 
 import torch
 
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 # Before anything imports Triton, as peft does: without a GPU its kernels run interpreted.
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")

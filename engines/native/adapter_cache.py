@@ -10,7 +10,7 @@ Work on resident adapters overtakes work that waits for room, but only for `PATI
 import itertools
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from adapters.errors import AdapterChangedError, AdapterError
 from adapters.identity import AdapterInfo, AdapterRef, Tier
@@ -262,11 +262,8 @@ class AdapterCache:
         self._changed(entry)
 
     def _changed(self, entry: Entry) -> None:
-        ref, weights = entry.ref, entry.weights
-        self.changes[ref.version] = weights and Resident(
-            ref.name,
-            "device" if entry.placed else "host",
-            weights.nbytes,
-            weights.info,
-            entry.pinned,
-        )
+        resident = None
+        if weights := entry.weights:
+            tier: Literal["device", "host"] = "device" if entry.placed else "host"
+            resident = Resident(entry.ref.name, tier, weights.nbytes, weights.info, entry.pinned)
+        self.changes[entry.ref.version] = resident

@@ -35,7 +35,7 @@ def build_backend(
     torch.set_num_threads(min(4, torch.get_num_threads()))  # for reading adapters
     sizes = bucket_sizes(budgets.max_tokens, _DETERMINISTIC_ROWS if config.deterministic else 1)
     if config.deterministic:
-        _forbid_split_k()
+        forbid_split_k()
         selfcheck.check_bits(weights, sizes)
 
     progress("Compiling the kernels and checking them against PyTorch")
@@ -64,7 +64,7 @@ def build_backend(
     return Backend(decoder, sampler, products), CudaPool(model.shape, weights, wake, arena)
 
 
-def _forbid_split_k() -> None:
+def forbid_split_k() -> None:
     """cuBLAS splits long sums by the batch's size, which changes how they round."""
     torch.backends.cuda.preferred_blas_library("cublaslt")
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = (False, False)

@@ -1,5 +1,7 @@
 """The decoder as CUDA graphs: one for each bucket of rows, with and without LoRA."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -22,7 +24,7 @@ class GraphedDecoder:
     def capture(self) -> None:
         """The largest comes first, and the rest reuse its memory."""
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-        one_layer = Weights(**vars(self._weights) | {"layers": self._weights.layers[:1]})
+        one_layer = replace(self._weights, layers=self._weights.layers[:1])
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             for batch in self._ops.batches.all():

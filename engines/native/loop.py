@@ -140,11 +140,11 @@ class Loop:
         # A guide ends its text with an end token, whether or not those are otherwise ignored.
         stops = sampling.stop_token_ids | self._eos if sampling.guide else sampling.stop_token_ids
         job = self._jobs[command.id] = Job(command.id, request, self._clock(), stops)
-        adapter = request.adapter and self._adapters.want(request.adapter)
+        adapter = self._adapters.want(request.adapter) if request.adapter else None
         if adapter:
             job.adapter_source = adapter.tier
             self._adapters.count_arrival(adapter)
-        guide = sampling.guide and self._compile_guide(sampling.guide)
+        guide = self._compile_guide(sampling.guide) if sampling.guide else None
         self._arrivals[job.id] = _Arrival(job, adapter, guide)
 
     def _prepare(self, arrival: _Arrival) -> None:

@@ -58,7 +58,7 @@ class _History:
             self.changes[place + 1] -= presence + sampling.frequency_penalty
 
     def banned(self, sequence: Sequence) -> list[int]:
-        output, banned = sequence.output, []
+        output, banned = sequence.output, list[int]()
         for length in self._lengths:
             if length <= len(output):
                 banned += self._endings.get(tuple(output[len(output) - length :]), ())

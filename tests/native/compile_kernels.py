@@ -17,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 from adapters.shape import ModelShape
 from engines.native.config import ModelConfig
 from engines.native.model import decode
-from engines.native.ops.fast import KernelOps
+from engines.native.ops.fast import KernelOps, KernelSampler
 from engines.native.ops.interface import Context, Draws
 from engines.native.ops.kernel_batch import Batches
 from engines.native.ops.tuning import tune
@@ -58,7 +58,7 @@ def compile_all(architecture):
     for batch in ops.batches.all():
         decode(weights, ops, empty(1, SHAPE.hidden), batch)
     draws = Draws(torch.zeros(1, dtype=torch.int64), torch.zeros(1, 4), filtered=True)
-    ops.sample(torch.zeros(1, SHAPE.vocab), draws)
+    KernelSampler()(torch.zeros(1, SHAPE.vocab), draws)
     return kernels.values()
 
 

@@ -54,7 +54,10 @@ def random_tokens(count, seed=0, vocab=320):
 class Driver:
     @torch.inference_mode()
     def __init__(self, model, **flags):
-        config = EngineConfig(model=str(model), **{"device": "cpu", "dtype": "float32"} | flags)
+        defaults = {"device": "cpu", "dtype": "float32", "adapter_memory": 2**29}
+        if flags.get("device") == "cuda":  # so that many engines fit on a card, and start quickly
+            defaults |= {"kv_cache_memory": 2**27, "max_num_batched_tokens": 512}
+        config = EngineConfig(model=str(model), **defaults | flags)
         self._woken = threading.Event()
         self._ids = itertools.count()
         self.loop, self.info = build(config, read_config(str(model)), print, self._woken.set)

@@ -48,21 +48,17 @@ FAMILIES = {
 }
 
 
-def check_family(name, folder, **flags):
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_family_matches_transformers(name, device, tmp_path):
     family, config = FAMILIES[name]
-    model = make_model(folder / "model", family, **config)
-    adapters = [None, make_adapter(model, folder / "a"), make_adapter(model, folder / "b", r=3)]
-    engine = Driver(model, max_num_batched_tokens=48, **flags)
+    model = make_model(tmp_path / "model", family, **config)
+    adapters = [None, make_adapter(model, tmp_path / "a"), make_adapter(model, tmp_path / "b", r=3)]
+    engine = Driver(model, device=device, max_num_batched_tokens=48)
     prompts = [random_tokens(count, seed=count) for count in (70, 5, 150)]
     answers = engine.run(*map(request, prompts, adapters))
     for prompt, adapter, answer in zip(prompts, adapters, answers, strict=True):
         Oracle(model, adapter).check_greedy(prompt, answer.tokens, answer.logprobs)
         assert not adapter or answer.tokens != Oracle(model).greedy(prompt, 8)
-
-
-@pytest.mark.parametrize("name", FAMILIES)
-def test_a_family_matches_transformers(name, tmp_path):
-    check_family(name, tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,8 @@
 """Each kernel against its PyTorch op: interpreted on the CPU, and for real where there is a GPU."""
 
+import os
+import subprocess
+import sys
 from array import array
 from dataclasses import replace
 from functools import partial
@@ -11,13 +14,16 @@ from engines.native import selfcheck
 from engines.native.config import read_config
 from engines.native.lora_pool import Arena
 from engines.native.ops import kernel_batch
-from engines.native.ops.fast import KernelOps
+from engines.native.ops.fast import KernelOps, KernelSampler
 from engines.native.ops.interface import Context, Span
 from engines.native.ops.kernel_batch import Batches, bucket_sizes
 from engines.native.ops.tuning import tune
 from engines.native.weights import load_weights
 from engines.protocol import StartupError
 from tests.support.models import make_model
+from tests.support.server import ROOT
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from lanes that are masked
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")
@@ -48,7 +54,12 @@ class Bench:
         self.adapters = list(
             map(self.arena.put, selfcheck.trial_adapters(self.config, self.weights))
         )
-        usual = partial(tune, kv_heads=self.config.shape.kv_heads, deterministic=False, hopper=GPU and torch.cuda.get_device_capability() >= (9, 0))
+        usual = partial(
+            tune,
+            kv_heads=self.config.shape.kv_heads,
+            deterministic=False,
+            hopper=GPU and torch.cuda.get_device_capability() >= (9, 0),
+        )
         batches = Batches(
             self.config.shape,
             self.context,
@@ -117,6 +128,17 @@ def test_the_start_up_check_names_a_kernel_that_disagrees(tmp_path):
         bench.check((None, 0, 20), (0, 5, 1))
 
 
-def test_the_sampler_draws_the_same_tokens(tmp_path):
-    bench = Bench(tmp_path, "normed heads")
-    selfcheck.check_sampler(bench.config, bench.context, bench.ops)
+def test_the_sampler_draws_the_same_tokens():
+    selfcheck.check_sampler(KernelSampler(), 152_064 if GPU else 4100, DEVICE)
+
+
+@pytest.mark.skipif(GPU, reason="the other tests compile them")
+def test_the_kernels_compile_for_hopper():
+    command = [sys.executable, "-m", "tests.native.compile_kernels", "90"]
+    env = os.environ | {"TRITON_INTERPRET": "0"}
+    report = subprocess.run(command, env=env, cwd=ROOT, capture_output=True, text=True)
+    assert report.returncode == 0, report.stderr
+    assert {line.split()[0] for line in report.stdout.splitlines()} == {
+        *("add_norm", "rotate_and_store", "attend", "swiglu", "shrink", "expand"),
+        *("find_floors", "draw"),
+    }

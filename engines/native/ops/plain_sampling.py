@@ -26,7 +26,7 @@ def gumbel(keys: Tensor, vocab: int) -> Tensor:
     """[rows, vocab] of noise, each value a function of its row's key and its token id."""
     low, high = keys.view(torch.int32).view(-1, 2, 1).unbind(1)
     bits = torch.arange(vocab, dtype=torch.int32, device=keys.device) + low
-    for multiplier, salt in zip(MULTIPLIERS, (high, low, 0), strict=True):
+    for multiplier, salt in zip(MULTIPLIERS, (high, low, torch.zeros_like(low)), strict=True):
         bits ^= (bits >> 16).bitwise_and_(0xFFFF)
         bits.mul_(multiplier).add_(salt)
     bits ^= (bits >> 16).bitwise_and_(0xFFFF)
