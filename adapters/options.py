@@ -42,8 +42,8 @@ REFUSED = {
         "it adds layers to the model. Save the enlarged model, serve that, and remove the option."
     ),
 }
-_PLAIN_INITS = ("gaussian", "eva", "orthogonal", "mica", "nora")
-_BASE_CHANGING_INITS = {
+PLAIN_INITS = ("gaussian", "eva", "orthogonal", "mica", "nora")
+BASE_CHANGING_INITS = {
     "pissa": ("PiSSA", _CONVERT),
     "olora": ("OLoRA", _CONVERT),
     "corda": ("CorDA", _CONVERT),
@@ -175,10 +175,10 @@ def _check_values(options: Options) -> None:
     ):
         raise AdapterError(f"{PEFT_CONFIG}: lora_alpha and alpha_pattern must be finite numbers.")
     init = options.init_lora_weights
-    if isinstance(init, bool) or init.lower() in _PLAIN_INITS:
+    if isinstance(init, bool) or init.lower() in PLAIN_INITS:
         return
     found = f"{PEFT_CONFIG} has init_lora_weights {init!r}"
-    for prefix, (method, remedy) in _BASE_CHANGING_INITS.items():
+    for prefix, (method, remedy) in BASE_CHANGING_INITS.items():
         if init.lower().startswith(prefix):
             raise AdapterError(f"{found}: {method} weights need a changed base model. {remedy}")
     raise AdapterError(

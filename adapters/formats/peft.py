@@ -72,7 +72,7 @@ class _Reader:
         if key and f"{key.module}.{key.parameter}" in self.sizes:
             return key
         found = f"{self.file}: tensor {name!r}"
-        if not key:
+        if not key or "lora" in key.module.lower():
             raise AdapterError(
                 f"{found} is not a name that PEFT gives to LoRA weights, such as "
                 "'….q_proj.lora_A.weight'. Export the adapter in PEFT's format."

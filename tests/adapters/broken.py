@@ -106,7 +106,12 @@ broken(
 )
 broken("other-kv-heads", ["k_proj", "needs [32, 8]"], base={"num_key_value_heads": 4})
 broken("deeper-model", ["layers.2", "has 2 layers"], base={"num_hidden_layers": 3})
-broken("shallower-model", ["for 1 layers", "has 2"], base={"num_hidden_layers": 1})
+broken(
+    "shallower-model",
+    ["for 1 layers", "has 2"],
+    base={"num_hidden_layers": 1},
+    target_modules=["q_proj"],
+)
 broken(
     "nan",
     [WEIGHTS, B, "NaN"],
@@ -133,7 +138,7 @@ broken(
 )
 broken(
     "bias-the-model-lacks",
-    ["q_proj.base_layer.bias"],
+    ["k_proj.bias", "matches nothing"],
     base={"attention_bias": True},
     bias="all",
     target_modules=["q_proj"],

@@ -5,8 +5,6 @@ from tests.adapters.folders import train
 from tests.support.oracle import Oracle
 from tests.support.server import Server
 
-ADMIN = {"Authorization": "Bearer admin"}
-
 
 @pytest.fixture(scope="package")
 def tokenizer(tiny_model):

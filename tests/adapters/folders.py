@@ -18,7 +18,8 @@ NPY_CONFIG = "model.lora_config.npy"
 NPY_WEIGHTS = "model.lora_weights.npy"
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 NPY_IDS = {
-    "q_proj": 1, "k_proj": 2, "v_proj": 3, "o_proj": 4, "gate_proj": 5, "down_proj": 6, "up_proj": 7,
+    "q_proj": 1, "k_proj": 2, "v_proj": 3, "o_proj": 4,
+    "gate_proj": 5, "down_proj": 6, "up_proj": 7,
 }  # fmt: skip
 
 

@@ -68,8 +68,12 @@ variant("second-layer", target_modules=PROJECTIONS, layers_to_transform=1)
 variant("regex-targets", target_modules=r".*\.0\.(mlp\.(up|down)|self_attn\.k)_proj")
 variant("excluded-modules", exclude_modules=["o_proj", "layers.1.mlp.up_proj"])
 variant("excluded-layer", exclude_modules=r".*\.layers\.1\..*")
-variant("target-parameters", target_modules=[], target_parameters=["v_proj.weight", "up_proj.weight"],
-        alpha_pattern={"up_proj.weight": 40, "v_proj": 2})  # fmt: skip
+variant(
+    "target-parameters",
+    target_modules=[],
+    target_parameters=["v_proj.weight", "up_proj.weight"],
+    alpha_pattern={"up_proj.weight": 40, "v_proj": 2},
+)
 variant("rslora", use_rslora=True, r=16, lora_alpha=8)
 variant("fractional-alpha", lora_alpha=5.5)
 variant("rank-pattern", rank_pattern={"q_proj": 2, r"layers\.1\.mlp\..*": 12})

@@ -1,0 +1,207 @@
+"""Names, folders and start-up, with the real engine and no HTTP."""
+
+import asyncio
+import shutil
+import threading
+from contextlib import asynccontextmanager
+
+import pytest
+
+from adapters import registry
+from adapters.errors import AdapterError
+from app import catalog as catalog_module
+from app.catalog import SURVEY, Catalog
+from app.errors import ApiError
+from app.settings import Settings
+from engines.native.client import NativeEngine
+from engines.protocol import EngineConfig
+from tests.adapters.folders import CONFIG, WEIGHTS
+from tests.adapters.hub import fake_hub
+from tests.adapters.serving import put
+
+
+@pytest.fixture(scope="module")
+async def engine(tiny_model):
+    engine = NativeEngine(EngineConfig(model=str(tiny_model), device="cpu"), lambda event: None)
+    await engine.start()
+    yield engine
+    await engine.close()
+
+
+@pytest.fixture
+def started(engine, tokenizer):
+    @asynccontextmanager
+    async def start(**flags):
+        catalog = Catalog(Settings(model="base", **flags), engine, tokenizer, settle=0.02)
+        try:
+            await catalog.start()
+            yield catalog
+        finally:
+            await catalog.close()
+
+    return start
+
+
+@pytest.fixture
+def shelf(tmp_path, versions):
+    """An --adapters folder, with another adapter beside it that must stay out of reach."""
+    put(versions[0], tmp_path / "shelf/a")
+    put(versions[1], tmp_path / "shelf/b")
+    put(versions[2], tmp_path / "secret")
+    return tmp_path / "shelf"
+
+
+async def refused(catalog, model, lora=None):
+    with pytest.raises(ApiError) as caught:
+        await catalog.resolve(model, lora)
+    return caught.value
+
+
+async def test_an_adapter_is_chosen_in_three_ways(started, shelf):
+    async with started(adapters=[shelf]) as catalog:
+        ref = await catalog.resolve("a", None)
+        assert ref.path == str(shelf / "a")
+        for model, lora in [("base:a", None), ("base", "a"), (None, "a"), ("a", "a")]:
+            assert await catalog.resolve(model, lora) == ref
+        assert await catalog.resolve("base", None) is None
+        assert (await refused(catalog, "a", "b")).status == 400
+        for model, lora in [("c", None), ("base:c", None), ("base", "c"), ("base", ""), ("c", "a")]:
+            assert (await refused(catalog, model, lora)).status == 404
+
+
+async def test_names_never_reach_outside_the_folders(started, shelf, versions):
+    put(versions[2], shelf / ".hidden")
+    put(versions[2], shelf / "a/inner")
+    outside = ["../secret", str(shelf.parent / "secret"), "a/../../secret", "a/inner", "a/", "./a"]
+    odd = ["..", ".", "", ".hidden", "a\0", "\ud800", "x" * 10_000, "é" * 200, "owner/repo"]
+    async with started(adapters=[shelf]) as catalog:
+        for name in outside + odd:
+            assert (await refused(catalog, name)).status == 404
+        assert catalog.names() == ["a", "b"]
+
+
+async def test_the_load_route_takes_only_paths_under_the_folders(started, shelf):
+    (shelf / "a/link").symlink_to(shelf.parent / "secret")
+    shutil.copytree(shelf / "b", shelf.parent / "shelf-2/b")
+    paths = ["../secret", f"{shelf}/../secret", f"{shelf}-2/b", "a/link", str(shelf), "b\0", "/"]
+    async with started(adapters=[shelf]) as catalog:
+        for path in paths:
+            with pytest.raises(AdapterError, match="not under an --adapters folder"):
+                await catalog.load("new", path, inplace=False, pinned=None)
+        with pytest.raises(AdapterError, match="downloads nothing"):
+            await catalog.load("new", "owner/repo", inplace=False, pinned=None)
+
+
+async def test_an_operators_link_is_followed_and_so_is_its_swap(started, shelf):
+    (shelf / "current").symlink_to(shelf / "a")
+    (shelf / "loop").symlink_to(shelf / "loop")
+    async with started(adapters=[shelf]) as catalog:
+        before = await catalog.resolve("current", None)
+        (shelf / "current").unlink()
+        (shelf / "current").symlink_to(shelf.parent / "secret")
+        assert await catalog.resolve("current", None) != before
+        assert catalog.names() == ["a", "b", "current"]
+
+
+async def test_two_folders_with_one_name_are_reported_until_one_goes(started, shelf, versions):
+    twin = put(versions[2], shelf.parent / "more/a")
+    async with started(adapters=[shelf, twin.parent, shelf / "../shelf"]) as catalog:
+        assert str(twin) in (await catalog.review())["a"].error
+        error = await refused(catalog, "a")
+        assert error.status == 400 and str(twin) in str(error) and str(shelf / "a") in str(error)
+        assert await catalog.resolve("b", None)
+        shutil.rmtree(twin)
+        assert await catalog.resolve("a", None)
+
+
+async def test_unloading_a_loaded_name_does_not_uncover_the_folder_of_that_name(started, shelf):
+    async with started(adapters=[shelf]) as catalog:
+        await catalog.load("a", "b", inplace=True, pinned=None)
+        assert (await catalog.resolve("a", None)).path == str(shelf / "b")
+        await catalog.unload("a")
+        assert (await refused(catalog, "a")).status == 404
+        assert await catalog.resolve("b", None)
+
+
+async def test_a_bad_folder_shows_its_reason_before_anyone_asks_for_it(started, shelf):
+    (shelf / "a" / CONFIG).write_text('{"peft_type": "IA3"}')
+    async with started(adapters=[shelf]) as catalog:
+        entries = await catalog.review()
+        assert "IA3" in entries["a"].error
+        assert entries["b"].error is None
+
+
+async def test_flags_name_and_pin_adapters_before_the_server_is_ready(started, engine, shelf):
+    flags = {"adapters": [shelf], "adapter": [f"s={shelf.parent}/secret", f"b={shelf}/b"]}
+    async with started(**flags, pin=["a", "s"]) as catalog:
+        assert catalog.names() == ["a", "b", "s"]
+        for name, pinned in {"a": True, "b": False, "s": True}.items():
+            assert engine.residents[(await catalog.resolve(name, None)).version].pinned == pinned
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ({"adapters": ["absent"]}, "--adapters .*absent: No such file"),
+        ({"adapters": ["shelf/a"]}, "itself an adapter"),
+        ({"adapter": ["x=./absent"]}, "--adapter x=./absent: .* neither a folder nor a Hub id"),
+        ({"adapter": [f"x=secret/{WEIGHTS}"]}, "is a file"),
+        ({"adapter": ["x=shelf"]}, "one level down"),
+        ({"adapter": ["x,y=secret"]}, "comma"),
+        ({"adapter": ["x=secret", "x=shelf/a"]}, "Another folder has this name"),
+        ({"adapters": ["shelf"], "adapter": ["a=secret"]}, "Another folder has this name"),
+        ({"adapters": ["shelf"], "pin": ["c"]}, "--pin c: No --adapter or folder"),
+        ({"adapters": ["shelf"], "pin": ["b"]}, "--pin b: .* cut short"),
+    ],
+)
+async def test_a_bad_flag_stops_the_start(started, shelf, monkeypatch, flags, words):
+    monkeypatch.chdir(shelf.parent)
+    (shelf / "b" / WEIGHTS).write_bytes(b"short")
+    with pytest.raises(AdapterError, match=words):
+        async with started(**flags):
+            pass
+
+
+async def test_a_hub_id_is_downloaded_at_start(started, versions, tmp_path, monkeypatch):
+    repo = put(versions[0], tmp_path / "repo")
+    put(versions[1], repo / "nested")
+    for name in ("adapter_model.bin", "optimizer.pt"):
+        (repo / name).write_bytes(b"never needed")
+    with fake_hub("owner/repo", repo, tmp_path / "cache", monkeypatch):
+        async with started(adapter=["x=owner/repo", "y=owner/repo/nested@main"]) as catalog:
+            entries = await catalog.review()
+            assert entries["x"].info.digest != entries["y"].info.digest
+        fetched = {file.name for file in tmp_path.glob("cache/*/snapshots/*/*")}
+        assert fetched == {CONFIG, WEIGHTS, "nested"}
+        for source, words in [("owner/other", "HF_TOKEN"), ("owner/repo/absent", "subfolder")]:
+            with pytest.raises(AdapterError, match=words):
+                async with started(adapter=[f"x={source}"]):
+                    pass
+
+
+async def test_ten_thousand_folders_cost_a_listing_and_a_bounded_survey(
+    started, tmp_path, monkeypatch
+):
+    for index in range(10_000):
+        (tmp_path / f"{index:05}").mkdir()
+    looked, stamp = [], registry.stamp
+    monkeypatch.setattr(registry, "stamp", lambda *a: looked.append(a[0]) or stamp(*a))
+    async with started(adapters=[tmp_path]) as catalog:
+        assert (len(catalog.names()), looked) == (10_000, [])
+        (tmp_path / "new").mkdir()
+        while "new" not in catalog.names() or not looked:  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+        assert len(set(looked)) <= 3 * SURVEY
+
+
+async def test_an_adapter_in_memory_outlives_a_hung_disk(started, shelf, monkeypatch):
+    recovered, stamp = threading.Event(), registry.stamp
+    async with started(adapters=[shelf], pin=["a"]) as catalog:
+        ref = await catalog.resolve("a", None)
+        monkeypatch.setattr(catalog_module, "PATIENCE_SECONDS", 0.05)
+        monkeypatch.setattr(registry, "stamp", lambda *a: recovered.wait(30) and stamp(*a))
+        cold = asyncio.create_task(catalog.resolve("b", None))
+        assert await catalog.resolve("a", None) == ref
+        assert not cold.done()
+        recovered.set()
+        assert (await cold).name == "b"
