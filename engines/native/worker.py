@@ -75,6 +75,9 @@ def main() -> NoReturn:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     sys.setswitchinterval(0.0005)  # how long a loading thread can keep the step loop waiting
+    # oneDNN keeps half a megabyte of generated code for each shape of product that it has met.
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, "96")
     channel = socket.socket(fileno=int(sys.argv[1]))
     channel.setblocking(True)
     inbox = Inbox()

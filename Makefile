@@ -1,0 +1,35 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+
+.PHONY: serve test test-all lint
+
+serve: .venv/serve.stamp
+	$(BIN)/loraplex serve $(MODEL) --adapters examples/adapters $(FLAGS)
+
+test: .venv/dev.stamp
+	$(BIN)/pytest $(FLAGS)
+
+# Also needs chromium, haproxy, prometheus and promtool on the PATH.
+test-all: test
+	$(BIN)/pytest -m external $(FLAGS)
+	$(BIN)/python -m tests.trtllm.pins
+
+lint: .venv/dev.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+
+.venv/serve.stamp: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) --editable .
+	@touch $@
+
+.venv/dev.stamp: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) --editable '.[dev]'
+	@touch $@ .venv/serve.stamp
