@@ -37,6 +37,15 @@ class Update:
     weight: Tensor | None = None  # stands in for the embedding or the head
 
 
+@dataclass(frozen=True, slots=True)
+class Factors:
+    """The low-rank matrices of a `Linear`'s modules, flat and in as few pieces as possible."""
+
+    ranks: tuple[int, ...]
+    a: list[Tensor]
+    b: list[Tensor]
+
+
 @dataclass(frozen=True, eq=False)
 class Packed:
     info: AdapterInfo
@@ -45,6 +54,7 @@ class Packed:
     rank: int
     """The highest among the layers."""
     has_gains: bool
+    has_biases: bool
 
     @property
     def nbytes(self) -> int:
@@ -59,6 +69,7 @@ class Placed:
     memory: Tensor
     offset: int = 0
     _views: dict[str, Update] = field(default_factory=dict)
+    _factors: dict[tuple[str, ...], Factors | None] = field(default_factory=dict)
 
     def update(self, module: str) -> Update | None:
         if module not in self._views and (fields := self.packed.layout.get(module)):
@@ -67,9 +78,25 @@ class Placed:
             self._views[module] = Update(**views)
         return self._views.get(module)
 
+    def factors(self, modules: tuple[str, ...]) -> Factors | None:
+        if modules not in self._factors:
+            places = [self.packed.layout.get(module, {}) for module in modules]
+            ranks = tuple(own["a"][1][0] if "a" in own else 0 for own in places)
+            a, b = ([own[name] for own in places if name in own] for name in "ab")
+            self._factors[modules] = Factors(ranks, self._runs(a), self._runs(b)) if a else None
+        return self._factors[modules]
+
     def moved(self, offset: int) -> None:
         self.offset = offset
         self._views.clear()
+        self._factors.clear()
+
+    def _runs(self, places: list[tuple[int, torch.Size]]) -> list[Tensor]:
+        runs: list[tuple[int, int]] = []
+        for at, size in places:
+            start = runs.pop()[0] if runs and runs[-1][1] == at else at
+            runs.append((start, at + size.numel()))
+        return [self.memory[self.offset + start : self.offset + end] for start, end in runs]
 
 
 @cache
@@ -121,7 +148,9 @@ def pack(adapter: Adapter, shape: ModelShape, base: Weights) -> Packed:
         )
     data.view(torch.int32)[: table.size] = torch.from_numpy(table.ravel())
     highest = dict(zip(FIELDS, table.max(0).tolist(), strict=True))
-    return Packed(adapter.info, data, layout, highest["rank"], highest["gain"] > 0)
+    return Packed(
+        adapter.info, data, layout, highest["rank"], highest["gain"] > 0, highest["bias"] > 0
+    )
 
 
 def _aligned(size: int) -> int:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from engines.native.config import ModelConfig
 from engines.native.ops.interface import Context, Group, Span, group_rows
-from engines.native.ops.products import Products
+from engines.native.ops.products import Bundle, Products
 from engines.native.weights import Layer, Linear, Norm
 
 BLOCK = 16
@@ -32,13 +32,14 @@ class _Call:
     """One attention call, over tiles of about the same shape."""
 
     queries: Tensor  # [tiles * queries]: rows of the batch
-    slots: Tensor  # [tiles * keys]: places in the KV cache
+    slots: Tensor  # [2 * kv heads * tiles * keys]: rows of a layer's flattened KV cache
     masks: dict[int | None, Tensor]  # by window: [tiles, 1, queries * group, keys]
 
 
 @dataclass(frozen=True, slots=True)
 class PlainBatch:
-    groups: list[Group]
+    bundles: list[Bundle]
+    with_gains: list[Group]
     cos: Tensor  # [rows, 1, head_dim]
     sin: Tensor  # the same, with the first half negated
     slots: Tensor  # [rows]
@@ -67,8 +68,10 @@ class PlainOps:
                 )
                 order[tile.row + own - span.start] = done + own - tile.first
                 done += tile.last - tile.first
+        groups = group_rows([(span.adapter, span.count) for span in spans])
         return PlainBatch(
-            group_rows([(span.adapter, span.count) for span in spans]),
+            self.products.bundle(groups),
+            [group for group in groups if group.adapter and group.adapter.packed.has_gains],
             torch.cat([cos, cos], dim=2),
             torch.cat([-sin, sin], dim=2),
             self._tensor(slots),
@@ -77,19 +80,16 @@ class PlainOps:
         )
 
     def norm(self, x: Tensor, norm: Norm, batch: PlainBatch) -> Tensor:
-        wide = x.float()
-        unit = wide * (wide * wide).mean(-1, keepdim=True).add_(self._config.norm_eps).rsqrt_()
-        y = unit * norm.weight
-        for group in batch.groups:
-            if group.adapter and group.adapter.packed.has_gains:
-                update = group.adapter.update(norm.module)
-                if update and update.gain is not None:
-                    y[group.start : group.end] = unit[group.start : group.end] * update.gain
-        return y.to(x.dtype)
+        y = torch.rms_norm(x, x.shape[-1:], norm.weight, self._config.norm_eps)
+        for group in batch.with_gains:
+            if update := group.adapter and group.adapter.update(norm.module):
+                rows = slice(group.start, group.end)
+                y[rows] = torch.rms_norm(x[rows], x.shape[-1:], update.gain, self._config.norm_eps)
+        return y
 
     def queries(self, x: Tensor, layer: Layer, batch: PlainBatch) -> Tensor:
         shape = self._config.shape
-        heads = self.products.linear(x, layer.qkv, batch.groups).view(len(x), -1, shape.head_dim)
+        heads = self.products.linear(x, layer.qkv, batch.bundles).view(len(x), -1, shape.head_dim)
         qk = heads[:, : shape.heads + shape.kv_heads]
         if layer.q_norm and layer.k_norm:
             qk[:, : shape.heads] = self.norm(qk[:, : shape.heads], layer.q_norm, batch)
@@ -101,12 +101,12 @@ class PlainOps:
 
     def attend(self, queries: Tensor, layer: Layer, batch: PlainBatch) -> Tensor:
         kv_heads, dim = self._config.shape.kv_heads, self._config.shape.head_dim
-        cache, results = self._context.kv[layer.index], []
+        cache, results = self._context.kv[layer.index].view(-1, dim), []
         for call in batch.calls:
             mask = call.masks[layer.window]
             tiles, group = len(mask), queries.shape[1] // (kv_heads * dim)
             k, v = (
-                cache.index_select(2, call.slots).view(2, kv_heads, tiles, -1, dim).transpose(1, 2)
+                cache.index_select(0, call.slots).view(2, kv_heads, tiles, -1, dim).transpose(1, 2)
             )
             # A KV head's query heads go in as extra queries, so that keys are never repeated.
             q = queries.index_select(0, call.queries).view(tiles, -1, kv_heads, group, dim)
@@ -116,7 +116,7 @@ class PlainOps:
         return torch.cat(results).index_select(0, batch.order)
 
     def gate(self, x: Tensor, linear: Linear, batch: PlainBatch) -> Tensor:
-        gate, up = self.products.linear(x, linear, batch.groups).chunk(2, dim=1)
+        gate, up = self.products.linear(x, linear, batch.bundles).chunk(2, dim=1)
         if self._deterministic:  # silu rounds differently in a vector's tail; exp does not
             return (gate / gate.float().neg().exp_().add_(1) * up).to(x.dtype)
         return F.silu(gate).mul_(up)
@@ -124,7 +124,7 @@ class PlainOps:
     def add_norm(
         self, x: Tensor, linear: Linear, residual: Tensor, norm: Norm, batch: PlainBatch
     ) -> Tensor:
-        residual += self.products.linear(x, linear, batch.groups)
+        residual += self.products.linear(x, linear, batch.bundles)
         return self.norm(residual, norm, batch)
 
     def _tiles(self, spans: list[Span]) -> list[list[_Tile]]:
@@ -160,7 +160,9 @@ class PlainOps:
             mask = self._context.kv.new_zeros(hidden.shape)
             mask.masked_fill_(hidden.to(mask.device), -torch.inf)
             masks[window] = mask.repeat_interleave(group, dim=2)
-        return _Call(self._tensor(queries), self._tensor(slots), masks)
+        _, pair, heads, length, _ = self._context.kv.shape
+        every_head = np.arange(pair * heads)[:, None] * length + np.concatenate(slots)
+        return _Call(self._tensor(queries), self._tensor([every_head.ravel()]), masks)
 
     def _slots(self, span: Span, positions: np.ndarray) -> np.ndarray:
         size = self._context.page_size

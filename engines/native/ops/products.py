@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 
+from dataclasses import dataclass
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from engines.native.ops.gathered import FEW_ROWS, gathered_delta
 from engines.native.ops.interface import Group
 from engines.native.packing import Update
 from engines.native.weights import Linear
@@ -29,7 +32,7 @@ def onednn_supports(dtype: torch.dtype) -> bool:
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if weight.is_mkldnn:
-        y: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+        y: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
         return y
     return F.linear(x, weight, bias)
 
@@ -41,21 +44,58 @@ def wide_product(x: Tensor, weight: Tensor) -> Tensor:
     return product(x, weight).float()
 
 
+@dataclass(frozen=True, slots=True)
+class Bundle:
+    """Rows that get their adapters' share together: one group, or several small ones gathered."""
+
+    groups: list[Group]
+    start: int
+    end: int
+    gathered: bool
+
+
 class Products:
     """With `block`, every product has that many rows, so no row's bits depend on the batch."""
 
     def __init__(self, block: int | None = None) -> None:
         self._block = block
 
-    def linear(self, x: Tensor, linear: Linear, groups: list[Group]) -> Tensor:
-        y = self._by_blocks(lambda rows: product(rows, linear.weight, linear.bias), x)
+    def bundle(self, groups: list[Group]) -> list[Bundle]:
+        """Joins adjacent groups that can be gathered, and drops rows that need no work."""
+        bundles: list[Bundle] = []
         for group in groups:
-            if group.adapter:
-                rows = slice(group.start, group.end)
-                outputs = y[rows].split(linear.widths, dim=1)
-                for module, out in zip(linear.modules, outputs, strict=True):
-                    if update := group.adapter.update(module):
-                        self._adapt(out, x[rows], update)
+            packed = group.adapter.packed if group.adapter else None
+            if packed is None:
+                continue
+            simple = self._block is None and not packed.has_gains and not packed.has_biases
+            last = bundles[-1] if bundles else None
+            if not simple or group.end - group.start > FEW_ROWS:
+                bundles.append(Bundle([group], group.start, group.end, gathered=False))
+            elif (
+                last
+                and last.gathered
+                and last.end == group.start
+                and group.end - last.start <= FEW_ROWS
+            ):
+                bundles[-1] = Bundle([*last.groups, group], last.start, group.end, gathered=True)
+            else:
+                bundles.append(Bundle([group], group.start, group.end, gathered=True))
+        return bundles
+
+    def linear(self, x: Tensor, linear: Linear, bundles: list[Bundle]) -> Tensor:
+        y = self._by_blocks(lambda rows: product(rows, linear.weight, linear.bias), x)
+        for bundle in bundles:
+            whole = bundle.end - bundle.start == len(x)
+            inputs, outputs = (t if whole else t[bundle.start : bundle.end] for t in (x, y))
+            if bundle.gathered:
+                if (delta := gathered_delta(inputs, linear, bundle.groups)) is not None:
+                    outputs += delta
+            elif adapter := bundle.groups[0].adapter:
+                for module, out in zip(
+                    linear.modules, outputs.split(linear.widths, 1), strict=True
+                ):
+                    if update := adapter.update(module):
+                        self._adapt(out, inputs, update)
         return y
 
     def logits(self, x: Tensor, head: Linear, groups: list[Group]) -> Tensor:
@@ -85,7 +125,10 @@ class Products:
         if update.gain is not None:
             y *= update.gain
         if low is not None and (b := update.b) is not None:
-            y += self._by_blocks(lambda rows: rows @ b, low)
+            if self._block is None and y.dtype == b.dtype:
+                y.addmm_(low, b)
+            else:
+                y += self._by_blocks(lambda rows: rows @ b, low)
         if update.bias is not None:
             y += update.bias
 
