@@ -40,6 +40,14 @@ def documented(model: type[BaseModel]) -> dict[str, Any]:
     return {"requestBody": {"required": True, "content": content}}
 
 
+def parse_json(raw: bytes) -> Any:
+    _check_structure(raw)
+    try:
+        return msgspec.json.decode(raw)
+    except (msgspec.MsgspecError, ValueError) as error:
+        raise ApiError(f"The body is not valid UTF-8 JSON: {error}", code="invalid_json") from None
+
+
 async def _read(request: Request) -> bytes:
     declared = request.headers.get("content-length", "")
     _check_size(int(declared) if declared.isdecimal() else 0)
@@ -61,11 +69,7 @@ def _check_size(size: int) -> None:
 
 
 def _parse(raw: bytes, model: type[Model]) -> Model:
-    _check_structure(raw)
-    try:
-        data = msgspec.json.decode(raw)
-    except (msgspec.MsgspecError, ValueError) as error:
-        raise ApiError(f"The body is not valid UTF-8 JSON: {error}", code="invalid_json") from None
+    data = parse_json(raw)
     if not isinstance(data, dict):
         raise ApiError("The body must be a JSON object.", code="invalid_json")
     try:

@@ -2,10 +2,10 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
-import msgspec
-
+from app.api.body import parse_json
 from app.api.wire.base import Json
 from app.api.wire.chat import (
     AllowedToolsChoice,
@@ -115,11 +115,10 @@ def _plain(message: Message, template: ChatTemplate) -> Json:
 def _plain_call(call: ToolCall) -> Json:
     """Templates write the arguments as JSON themselves, so text would be quoted twice."""
     arguments = call.function.arguments
-    try:
-        value = msgspec.json.decode(arguments or "{}") if isinstance(arguments, str) else arguments
-    except (msgspec.MsgspecError, RecursionError):
-        value = arguments  # a call that was cut short is history all the same
-    function = {"name": call.function.name, "arguments": value}
+    if isinstance(arguments, str):
+        with suppress(ApiError):  # a call that was cut short is history all the same
+            arguments = parse_json(arguments.encode() or b"{}")
+    function = {"name": call.function.name, "arguments": arguments}
     return {"id": call.id, "type": "function", "function": function}
 
 

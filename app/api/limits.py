@@ -4,6 +4,8 @@ BODY_BYTES = 8 * 2**20
 JSON_DEPTH = 64
 JSON_PARTS = 200_000
 """Objects, arrays and keys in one body: these, not its bytes, make parsing slow."""
+FIELDS = 256
+"""Of the body itself, a message or a tool."""
 
 CHOICES_PER_PROMPT = 128
 CHOICES = 1024

@@ -152,7 +152,10 @@ def _bad_words(
     words = [word.lstrip(" ") or word for word in listed(body.bad_words)]
     spellings = [spelling for word in words for spelling in (word, f" {word}")]
     banned = [tuple(tokenizer.encode(text, add_special_tokens=False)) for text in spellings]
-    return tuple(dict.fromkeys(ids for ids in banned if ids and max(ids) < vocab_size))
+    # What ends in a token that is banned anyway adds nothing, and TensorRT-LLM would refuse it.
+    singles = {ids[0] for ids in banned if len(ids) == 1}
+    needed = [ids for ids in banned if len(ids) == 1 or (ids and ids[-1] not in singles)]
+    return tuple(dict.fromkeys(ids for ids in needed if max(ids) < vocab_size))
 
 
 def _features(body: SamplingBody, sampling: Sampling) -> Iterator[tuple[Feature, str]]:

@@ -23,7 +23,7 @@ from app.generation.threads import offload
 logger = logging.getLogger(__name__)
 
 _encode = msgspec.json.Encoder().encode
-_INLINE_LOGPROBS = 256
+_INLINE_TOKENS = 256
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -118,7 +118,8 @@ def _frames(events: Iterable[Json]) -> bytes:
 
 
 def _is_heavy(pieces: list[Piece]) -> bool:
-    return sum([len(p.logprobs) + len(p.prompt_logprobs) for p in pieces]) > _INLINE_LOGPROBS
+    """With 20 alternatives each, this many tokens take some milliseconds to shape."""
+    return sum([len(p.tokens) + len(p.prompt_logprobs) for p in pieces]) > _INLINE_TOKENS
 
 
 async def _expire_on_disconnect(receive: Receive, patience: asyncio.Timeout) -> None:

@@ -9,7 +9,8 @@ from engines.protocol import Guide
 ANY_OBJECT: Mapping[str, Any] = {"type": "object"}
 
 # With free whitespace a weak model can write blanks until `max_tokens`, and never close its JSON.
-_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# Separators are literal in older llguidance and patterns in newer; these read the same in both.
+_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 def schema_text(schema: Mapping[str, Any], *, lenient: bool = False) -> str:

@@ -8,7 +8,18 @@ from typing import Any
 from app.generation.guides import schema_text
 from engines.protocol import Guide
 
-_NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
+_MORE_KEYS = frozenset(
+    {
+        "additionalProperties",
+        "patternProperties",
+        "minProperties",
+        "allOf",
+        "anyOf",
+        "oneOf",
+        "$ref",
+    }
+)
+"""The keywords by which an object's schema can ask for keys beyond its `properties`."""
 
 
 @dataclass(frozen=True)
@@ -98,6 +109,11 @@ def _literal(text: str) -> str:
 
 
 def _arguments_schema(tool: Tool) -> str:
-    return schema_text(
-        {**(tool.parameters or _NO_ARGUMENTS), "type": "object"}, lenient=not tool.strict
-    )
+    schema: dict[str, Any] = {**(tool.parameters or {"properties": {}}), "type": "object"}
+    # JSON Schema allows any further keys by default, but a function takes only those that it lists.
+    listed, required = schema.get("properties"), schema.get("required", [])
+    if isinstance(listed, dict) and isinstance(required, list):
+        complete = all(str(name) in listed for name in required)
+        if complete and _MORE_KEYS.isdisjoint(schema):
+            schema["additionalProperties"] = False
+    return schema_text(schema, lenient=not tool.strict)

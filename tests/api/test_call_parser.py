@@ -105,7 +105,6 @@ def test_with_a_response_format_the_other_way_out_is_its_json(allows, form):
     schema = {"type": "object", "properties": {"name": {}, "a": {}}, "required": ["a"]}
     options = {"optional": True, "answer_schema": schema}
     assert allows(form, '{"a": 1}', **options) and not allows(form, "No.", **options)
-    assert allows(form, '{"name":"weather", "a": 1}', **options)
     assert allows(form, '{"name": "weather", "a": 1}', **options)
     call = BARE % "Oslo" if form is LLAMA3 else REPLIES["hermes"].removeprefix("Let me see.\n")
     assert allows(form, call, **options)

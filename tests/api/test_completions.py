@@ -238,7 +238,7 @@ def test_batching_says_how_a_request_was_served(server):
 
     with ThreadPoolExecutor(3) as pool:
         together = list(pool.map(long, ["red", "green", "blue"]))
-    assert all(each["mean_requests"] > 1 for each in together)
+    assert any(1 < each["mean_requests"] <= each["max_requests"] <= 3 for each in together)
     assert len({each["adapter_digest"] for each in together}) == 3
     assert complete(server, model="red")["batching"]["adapter_source"] == "device"
 

@@ -111,8 +111,9 @@ def test_fields_that_ask_for_nothing_are_accepted(server):
         (b'{"prompt": "a", "seed": ' + b"9" * 5000 + b"}", ""),
         (b'{"user": ' + b"[" * 100_000 + b"]" * 100_000 + b"}", "nested"),
         (b'{"user": [' + b"[]," * limits.JSON_PARTS + b"[]]}", "objects, arrays and keys"),
+        (json.dumps(dict.fromkeys(range(limits.FIELDS + 1), 1)).encode(), "fields"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_bad_body_is_a_400(server, content, words):
     assert words in refusal(server.http.post(COMPLETIONS, content=content))["message"]

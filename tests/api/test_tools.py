@@ -69,6 +69,14 @@ def test_a_named_tool_is_the_one_called(request, which, model, name):
         assert [called for called, _ in calls_of(choice)] == [name]
 
 
+def test_a_forced_call_has_only_the_arguments_that_its_tool_lists(server):
+    function = {"name": "f", "parameters": {"properties": {"on": {"type": "boolean"}}}}
+    tool = {"type": "function", "function": function}
+    for choice in chat(server, ASK, tools=[tool], tool_choice=tool, n=8, seed=1)["choices"]:
+        (call,) = choice["message"]["tool_calls"]
+        assert json.loads(call["function"]["arguments"]).keys() <= {"on"}
+
+
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize(
     ("model", "content", "calls"),

@@ -68,6 +68,8 @@ def test_log_probs_are_returned_on_request(server):
 def test_what_cannot_be_honoured_is_refused_with_the_remedy(server, field, value, remedy):
     error = refusal(server.http.post(GENERATE, json=BODY | {field: value}))
     assert error["param"] == field and remedy in error["message"]
+    nested = {"text_input": "a", "parameters": {"max_tokens": 1, field: value}}
+    assert refusal(server.http.post(GENERATE, json=nested)) == error
 
 
 def test_an_unknown_model_is_a_404(server):

@@ -67,6 +67,8 @@ class Wire(BaseModel):
     def _screen(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
+        if len(data) > limits.FIELDS:
+            raise ValueError(f"It has more than {limits.FIELDS} fields")
         kept = {}
         for name, value in data.items():
             if value is None or name in cls.inert:

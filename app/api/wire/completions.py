@@ -5,6 +5,7 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
+from app.api import limits
 from app.api.wire.base import Count, Items, expecting
 from app.api.wire.sampling import Choices, SamplingBody, TopLogprobs
 from app.generation.prompts import Prompt
@@ -13,10 +14,10 @@ TokenIds = Annotated[Items[int], Field(min_length=1)]
 Prompts = Annotated[
     str
     | TokenIds
-    | Annotated[Items[str], Field(min_length=1)]
-    | Annotated[Items[TokenIds], Field(min_length=1)],
+    | Annotated[Items[str], Field(min_length=1, max_length=limits.CHOICES)]
+    | Annotated[Items[TokenIds], Field(min_length=1, max_length=limits.CHOICES)],
     Field(union_mode="left_to_right"),
-    expecting("a string, a list of token ids, or a list of either; no list may be empty"),
+    expecting(f"a string, one or more token ids, or a list of 1 to {limits.CHOICES} of either"),
 ]
 
 
