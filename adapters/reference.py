@@ -101,7 +101,8 @@ class Reference:
 
     @torch.no_grad()
     def greedy(self, prompt: list[int], count: int) -> list[int]:
-        tokens, cache = [], None
+        tokens: list[int] = []
+        cache = None
         ends = [self._tokenizer.eos_token_id, self._model.generation_config.eos_token_id]
         ends = [id for end in ends for id in (end if isinstance(end, list) else [end])]
         for _ in range(count):

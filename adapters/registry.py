@@ -47,7 +47,7 @@ class Sighting:
 class Registry:
     def __init__(self, roots: Iterable[Path], settle: float = SETTLE_SECONDS) -> None:
         # Links stay unresolved, so that a root which is swapped by relinking is followed.
-        self.roots = list({root.resolve(): root for root in map(absolute, roots)}.values())
+        self.roots = list({os.path.realpath(root): root for root in map(absolute, roots)}.values())
         self.named: dict[str, Path] = {}
         """Folders that were given a name. They win over a root's subfolder of that name."""
         self._settle = settle

@@ -27,8 +27,8 @@ from engines.protocol import AdapterRead, Engine, Event
 log = logging.getLogger("loraplex")
 
 WATCH_SECONDS = 1.0
-SURVEY = 50
-"""How many folders that nobody is asking for are looked at in each round."""
+SURVEY = 100
+"""The most folders that nobody is asking for which one round, or one listing, looks at."""
 PATIENCE_SECONDS = 2.0
 """After this long without an answer from the disk, a version in memory is served."""
 _COPYING = "Its files are still being written. Try again once the copy has ended."
@@ -180,11 +180,11 @@ class Catalog:
             entry = await self._look(name)
             if not entry or entry.unloaded:
                 raise not_found(name, "lora_name", unloaded=entry is not None)
-            self._retire(entry)
-            entry.pinned, entry.unloaded = False, True
-            # A name that the load route gave goes back to what it meant before, if anything.
-            if self._registry.named.get(name) != self._flagged.get(name):
-                async with entry.lock:
+            async with entry.lock:
+                self._retire(entry)
+                entry.pinned, entry.unloaded = False, True
+                # A name that the load route gave goes back to what it meant before, if anything.
+                if self._registry.named.get(name) != self._flagged.get(name):
                     del self._registry.named[name]
                     if name in self._flagged:
                         self._registry.named[name] = self._flagged[name]
@@ -196,7 +196,7 @@ class Catalog:
         if problem := name_problem(name, self.base_name):
             raise AdapterError(problem)
         old, before = self._entries.get(name, Entry()), await self._registry.look(name)
-        same = before.ref and await self._registry.run(_same_folder, before.ref.path, folder)
+        same = await self._registry.run(_is_of, before.ref, folder)
         if clash and not same and not old.unloaded and (before.ref or before.conflict):
             raise AdapterError(clash)
         seen = await self._registry.settled(name, None if same else folder)
@@ -303,7 +303,7 @@ class Catalog:
             await asyncio.sleep(WATCH_SECONDS)
             try:
                 await self._rescan()
-                queue = queue or list(self._entries)
+                queue = queue or [entry.ref.name for entry in self._current.values() if entry.ref]
                 urgent = [
                     n for n, e in self._entries.items() if e.pinned or e.unloaded or e.copying
                 ]
@@ -330,8 +330,8 @@ def _count_down(counter: Counter[str], key: str) -> int:
     return counter[key] or counter.pop(key)
 
 
-def _same_folder(one: str, other: Path) -> bool:
-    return Path(one).resolve() == other.resolve()
+def _is_of(ref: AdapterRef | None, folder: Path) -> bool:
+    return ref is not None and Path(ref.path).resolve() == folder.resolve()
 
 
 @contextmanager

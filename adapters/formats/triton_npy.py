@@ -135,10 +135,11 @@ def _updates(index: int, row: list[int], values: Tensor, shape: ModelShape) -> d
 
 def _refuse_divided_magnitudes(magnitudes: list[Tensor]) -> None:
     """TensorRT-LLM's normalize_weights.py divides PEFT's magnitudes by the weights' norms, which
-    leaves them all near 1. The files do not say whether it ran."""
-    if magnitudes and all(0.85 < float(vector.float().median()) < 1.15 for vector in magnitudes):
+    leaves them near 1. The files do not say whether it ran."""
+    near_one = sum(0.85 < float(vector.float().median()) < 1.15 for vector in magnitudes)
+    if 2 * near_one > len(magnitudes):
         raise AdapterError(
-            f"{NPY_WEIGHTS}: the DoRA magnitudes are all near 1, so they may already be divided by "
+            f"{NPY_WEIGHTS}: most DoRA magnitudes are near 1, so they may already be divided by "
             "the weights' norms (normalize_weights.py), and the file does not say. "
             "Serve the PEFT folder as it was before that step."
         )

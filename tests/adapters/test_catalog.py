@@ -189,9 +189,11 @@ async def test_ten_thousand_folders_cost_a_listing_and_a_bounded_survey(
     async with started(adapters=[tmp_path]) as catalog:
         assert (len(catalog.names()), looked) == (10_000, [])
         (tmp_path / "new").mkdir()
-        while "new" not in catalog.names() or not looked:  # noqa: ASYNC110
+        while "new" not in catalog.names():  # noqa: ASYNC110
             await asyncio.sleep(0.05)
-        assert len(set(looked)) <= 3 * SURVEY
+        assert not looked
+        await catalog.review()
+        assert len(set(looked)) == SURVEY
 
 
 async def test_an_adapter_in_memory_outlives_a_hung_disk(started, shelf, monkeypatch):
