@@ -20,6 +20,7 @@ import uvloop
 from adapters.errors import LoraplexError
 from app.server import Server
 from app.summary import summarize
+from engines.protocol import Engine
 
 FAILURE_NOTICE = 2.0
 """Seconds for which /health reports a dead engine before the process exits."""
@@ -31,27 +32,19 @@ EXIT_GRACE = 2.0
 log = logging.getLogger("loraplex")
 
 
-def bind(host: str, port: int) -> socket.socket:
-    """Done before anything slow, so that a port in use is reported at once."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+def run(server: Server) -> int:
+    """Serve, and return the exit status: 0 after a signal, 1 after a failure that was logged."""
     try:
-        return socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
-    except OSError as error:
-        if error.errno == errno.EADDRINUSE:
-            problem = "the port is in use. Stop what holds it, or choose another with --port."
-        else:
-            problem = f"{error.strerror}. Check --host and --port."
-        raise LoraplexError(f"Cannot listen on {host}:{port}: {problem}") from None
-
-
-def run(server: Server, listener: socket.socket) -> None:
-    """Serve until a signal, or raise a `LoraplexError` if the engine cannot start or dies."""
+        listener = _bind(server.settings.host, server.settings.port)
+    except LoraplexError as error:
+        _report(error)
+        return 1
     # Every open stream is a file descriptor, and the usual soft limit is 1,024.
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     gc.set_threshold(10_000)
-    uvloop.run(_Process(server, listener).run())
+    return uvloop.run(_Process(server, listener).run())
 
 
 class _Http(uvicorn.Server):
@@ -70,7 +63,7 @@ class _Process:
         self._stop = asyncio.Event()
         self._stop_now = asyncio.Event()
 
-    async def run(self) -> None:
+    async def run(self) -> int:
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
         config = uvicorn.Config(
@@ -89,15 +82,18 @@ class _Process:
         listening = asyncio.create_task(http.serve([self._listener]))
         status = 1
         try:
-            await self._serve()
-            status = 0
+            status = await self._serve()
+        except LoraplexError as error:
+            _report(error)
         finally:
             _exit_within(CLOSE_TIMEOUT, status)
             await self._server.close()
             http.should_exit = True
             await listening
             _exit_within(EXIT_GRACE, status)
-        log.info("Stopped")
+        if not status:
+            log.info("Stopped")
+        return status
 
     def _on_signal(self, number: int) -> None:
         if number == signal.SIGINT:  # Ctrl-C comes from a person, not from behind a balancer.
@@ -108,12 +104,12 @@ class _Process:
         if self._server.lifecycle.state == "ready":
             self._server.lifecycle.enter("draining")
 
-    async def _serve(self) -> None:
+    async def _serve(self) -> int:
         began = time.monotonic()
         starting = asyncio.create_task(self._server.start())
         await _first(starting, self._stop.wait())
         if starting.cancelled():
-            return
+            return 0
         service = starting.result()
         # What start-up made lives for good; left in, each full collection would stall all streams.
         gc.collect()
@@ -121,12 +117,18 @@ class _Process:
         summary = {"fields": summarize(service, self._listener), "table": True}
         log.info("Ready in %.1f s", time.monotonic() - began, extra=summary)
 
-        failure = asyncio.create_task(service.engine.failed())
+        failure = asyncio.create_task(self._await_failure(service.engine))
         await _first(failure, self._drain(), self._stop_now.wait())
-        if not failure.cancelled():
-            service.lifecycle.enter("failed")
-            await asyncio.sleep(FAILURE_NOTICE)
-            raise failure.result()
+        if failure.cancelled():
+            return 0
+        await asyncio.sleep(FAILURE_NOTICE)
+        return 1
+
+    async def _await_failure(self, engine: Engine) -> None:
+        # No await between these: a client that has had the error must not find /health at 200.
+        error = await engine.failed()
+        self._server.lifecycle.enter("failed")
+        _report(error)
 
     async def _drain(self) -> None:
         await self._stop.wait()
@@ -141,7 +143,26 @@ class _Process:
             async with asyncio.timeout(timeout):
                 await lifecycle.idle()
         except TimeoutError:
-            log.warning("--drain-timeout has passed: ending %d open", lifecycle.open_requests)
+            log.warning(
+                "Ending requests that outlasted --drain-timeout: %d", lifecycle.open_requests
+            )
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    """Done before anything slow, so that a port in use is reported at once."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            problem = "the port is in use. Stop what holds it, or choose another with --port."
+        else:
+            problem = f"{error.strerror}. Check --host and --port."
+        raise LoraplexError(f"Cannot listen on {host}:{port}: {problem}") from None
+
+
+def _report(error: LoraplexError) -> None:
+    log.error("%s", " ".join(str(error).split()))
 
 
 async def _first(*work: Awaitable[Any]) -> None:

@@ -10,7 +10,6 @@ from typing import Annotated, Any, Literal, cast, get_args, get_origin
 import typer
 from pydantic.fields import FieldInfo
 
-from adapters.errors import LoraplexError
 from app.logs import configure_logs
 from app.settings import Settings, flag_name
 from engines.protocol import Engine, EngineConfig, Listener
@@ -29,17 +28,10 @@ def serve(**flags: Any) -> None:
     if not sys.stderr.isatty() or settings.log_format == "json":
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
-    from app.process import bind, run
+    from app.process import run
     from app.server import Server
 
-    try:
-        listener = bind(settings.host, settings.port)
-        run(Server(settings, partial(make_engine, settings.engine)), listener)
-    except LoraplexError as error:
-        if settings.log_format == "text":
-            raise
-        log.error("%s", error)
-        raise typer.Exit(1) from None
+    raise typer.Exit(run(Server(settings, partial(make_engine, settings.engine))))
 
 
 def make_engine(choice: str, config: EngineConfig, listener: Listener) -> Engine:

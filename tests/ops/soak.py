@@ -75,7 +75,7 @@ class Soak:
             "engine": engine_process(server),
         }
         self.begun = 0
-        self.reloads_begun, self.reloads_ended = Counter(), Counter()
+        self.reloads_begun, self.reloads_ended, self.swaps = Counter(), Counter(), Counter()
         self.outcomes = Counter()
         self.faults = []
         self.memory = []
@@ -171,6 +171,7 @@ class Soak:
         served.rename(old)
         staged.rename(served)
         shutil.rmtree(old)
+        self.swaps[name] += 1
 
     async def reload(self, name):
         self.reloads_begun[name] += 1
@@ -179,9 +180,13 @@ class Soak:
             return unloaded
         path = str(self.folder / "served" / name)
         fields = {"lora_name": name, "lora_path": path, "load_inplace": True}
-        loaded = await self.post("/v1/load_lora_adapter", fields)
-        self.reloads_ended[name] += 1
-        return loaded
+        while True:
+            swaps = self.swaps[name]
+            loaded = await self.post("/v1/load_lora_adapter", fields)
+            # Files that change under a load are rightly refused, with the advice to try again.
+            if loaded != 400 or self.swaps[name] == swaps:
+                self.reloads_ended[name] += 1
+                return loaded
 
 
 def check_released(server):

@@ -24,8 +24,7 @@ def parse(monkeypatch):
     def run(*words):
         served = []
         monkeypatch.setattr("app.cli.serve.configure_logs", lambda *_: None)
-        monkeypatch.setattr("app.process.bind", lambda *_: None)
-        monkeypatch.setattr("app.process.run", lambda server, _: served.append(server.settings))
+        monkeypatch.setattr("app.process.run", lambda server: served.append(server.settings) or 0)
         monkeypatch.setattr("sys.argv", ["loraplex", "serve", *words])
         with pytest.raises(SystemExit) as exit:
             main()

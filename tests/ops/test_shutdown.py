@@ -93,7 +93,7 @@ def test_a_killed_engine_fails_requests_and_health_then_the_process(start, pool)
         assert health(server) == (503, "failed")
         assert complete(server).status_code == 503
         assert server.process.wait(30) == 1
-        assert server.log.splitlines()[-1].startswith("error: The engine")
+        assert "ERROR   The engine's process ended" in server.log
 
 
 def test_a_hung_engine_ends_the_same_way_and_is_killed(start, pool):

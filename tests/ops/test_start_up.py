@@ -14,7 +14,7 @@ def assert_one_error_line(result, *words):
     assert result.returncode == 1
     assert "Traceback" not in result.stderr
     (line,) = [line for line in result.stderr.splitlines() if " INFO " not in line]
-    assert line.startswith("error: ")
+    assert " ERROR " in line
     assert all(word in line for word in words), line
 
 
