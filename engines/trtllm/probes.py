@@ -1,6 +1,7 @@
 """Start-up checks for what varies within a release, and fails silently where it fails."""
 
 import asyncio
+import operator
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +12,7 @@ from engines.trtllm.normalise import write_probe
 
 _BLOCKS = ("self_attn", "mlp")
 IDS_USED = len(_BLOCKS)
-_PROMPT = [11, 12, 13, 14]
+_TRIALS = 8
 
 
 async def honours_seeds(executor: Executor) -> bool:
@@ -21,19 +22,27 @@ async def honours_seeds(executor: Executor) -> bool:
     of them agreeing is enough.
     """
     params = {"max_tokens": 6, "temperature": 100.0, "top_k": 4, "top_p": 1.0, "seed": 1}
-    draws = await asyncio.gather(*(executor.complete(_PROMPT, params) for _ in range(8)))
-    return max(Counter(map(tuple, draws)).values()) >= 4
+    draws = await asyncio.gather(*(executor.complete([11], params) for _ in range(_TRIALS)))
+    return max(Counter(map(tuple, draws)).values()) >= _TRIALS // 2
 
 
 async def without_skipped(executor: Executor, capacity: Capacity, folder: Path) -> Capacity:
-    """Take out each block on which a strong adapter changes nothing, such as Mistral's MLP."""
-    params = {"max_tokens": 6}
-    base = await executor.complete(_PROMPT, params)
+    """Take out each block on which a strong adapter changes little, such as Mistral's MLP.
+
+    Rounding alone can change a token, so the adapter must change those after half of the prompts.
+    """
+    base = await _next_tokens(executor, None)
     applied: set[str] = set()
     for number, block in enumerate(_BLOCKS, start=1):
         if projections := {name for name in capacity.projections if name.startswith(block)}:
             lora = Lora(number, folder / f"probe-{block}")
             await asyncio.to_thread(write_probe, projections, lora.folder, capacity)
-            if await executor.complete(_PROMPT, params, lora) != base:
+            adapted = await _next_tokens(executor, lora)
+            if sum(map(operator.ne, base, adapted)) >= _TRIALS // 2:
                 applied |= projections
     return replace(capacity, projections=frozenset(applied))
+
+
+async def _next_tokens(executor: Executor, lora: Lora | None) -> list[list[int]]:
+    prompts = ([20 + trial, 40 + trial, 60 + trial, 80 + trial] for trial in range(_TRIALS))
+    return await asyncio.gather(*(executor.complete(p, {"max_tokens": 1}, lora) for p in prompts))
