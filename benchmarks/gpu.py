@@ -141,26 +141,17 @@ def run_peers(sitting: Sitting) -> None:
 
 def run_loraplex(sitting: Sitting) -> None:
     work, options = sitting.work, sitting.options
-    shared = [work / "model", "--max-model-len", 4096, "--kv-cache-memory", options.kv_cache_bytes]
-    shared += ["--adapters", work / "r16"]
-    # The 64 adapters of `mixed` and `ranks` take 7 GiB; the 128 of `churn` 10, and 32 of them 2.5.
-    resident = ["--adapters", work / "mix", "--adapter-memory", "8GiB"]
-    churning = ["--max-loras", DEVICE_ROOM, "--adapter-memory", "4GiB"]
-    shared += ["--adapter-host-memory", "12GiB"]
+    flags = [work / "model", "--max-model-len", 4096, "--kv-cache-memory", options.kv_cache_bytes]
+    flags += ["--adapters", work / "r16", "--adapters", work / "mix", "--max-loras", DEVICE_ROOM]
+    # The 32 adapters of `ranks` take 4.5 GiB, and the 128 of `churn` 10.
+    flags += ["--adapter-memory", "8GiB", "--adapter-host-memory", "16GiB"]
     with tempfile.TemporaryDirectory() as cache:
         env, cold = ({"TRITON_CACHE_DIR": cache} if options.cold else {}), options.cold
         for column in sitting.variants:
-            wanted = workloads(sitting, column)
-            for flags, chosen in (
-                (resident, [w for w in wanted if w.name != "churn"]),
-                (churning, [w for w in wanted if w.name == "churn"]),
-            ):
-                if chosen:
-                    say(f"GPU memory free: {nvidia_smi('memory.free')}")
-                    sitting.run_loraplex(
-                        column, [*shared, *flags], chosen, env=env, cold=cold, room=DEVICE_ROOM
-                    )
-                    cold = False
+            if chosen := workloads(sitting, column):
+                say(f"GPU memory free: {nvidia_smi('memory.free')}")
+                sitting.run_loraplex(column, flags, chosen, env=env, cold=cold, room=DEVICE_ROOM)
+                cold = False
 
 
 def print_status(sitting: Sitting) -> None:

@@ -76,7 +76,8 @@ def batches(adapters: dict[int, list[Placed]]) -> dict[str, list[Span]]:
     prompts = [(0, 497) if index % 16 == 0 else pair for index, pair in enumerate(decoding)]
     ranks = [placed for same in adapters.values() for placed in same[:7]]
     shared = [
-        Span(2080, 1, array("i", range(i // 8 * 33, i // 8 * 33 + 33)), ranks[7]) for i in range(64)
+        Span(2080, 1, array("i", [*range(i // 8 * 32, i // 8 * 32 + 32), 256 + i]), ranks[7])
+        for i in range(64)
     ]
     return {
         "1 base": spans(decoding[32:33], [None]),
@@ -99,7 +100,6 @@ class Rig:
         self.config = ModelConfig(shape, "bfloat16", 1e-6, 4096, frequencies, 1.0, [None] * layers)
         self.weights = random_weights(shape)
         self.context = Context.allocate(self.config, self.weights.embedding, 800, PAGE, 4096)
-        self.context.kv.normal_()
         self.arena = Arena(shape, self.weights.embedding, layers * 2**28)
         ranks = (8, 16, 32, 64)
         self.batches = batches(
@@ -164,6 +164,7 @@ def main() -> None:
     first = None
     for settings in options.settings:
         decoder = rig.decoder(settings)
+        rig.context.kv.normal_(generator=torch.Generator("cuda").manual_seed(0))
         outputs = torch.cat([rig.run(decoder, spans).float() for spans in rig.batches.values()])
         first = outputs if first is None else first
         times = [rig.microseconds(decoder, spans) for spans in rig.batches.values()]

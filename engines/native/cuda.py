@@ -1,6 +1,8 @@
 """The GPU's parts: kernels checked against PyTorch, captured in graphs, over an adapter arena."""
 
+import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import torch
@@ -11,7 +13,7 @@ from engines.native.config import ModelConfig
 from engines.native.graphs import GraphedDecoder
 from engines.native.lora_pool import Arena, CudaPool
 from engines.native.ops.fast import KernelOps, KernelSampler
-from engines.native.ops.interface import Context
+from engines.native.ops.interface import Context, Draws
 from engines.native.ops.kernel_batch import Batches, bucket_sizes
 from engines.native.ops.products import Products
 from engines.native.ops.tuning import tune
@@ -43,16 +45,21 @@ def build_backend(
     room = max(budgets.adapter_bytes, sum(trial.nbytes for trial in trials))
     arena = Arena(model.shape, weights.embedding, room)
     tuning = partial(
-        tune, kv_heads=model.shape.kv_heads, deterministic=config.deterministic, hopper=False
+        tune,
+        kv_heads=model.shape.kv_heads,
+        deterministic=config.deterministic,
+        hopper=torch.cuda.get_device_capability() >= (9, 0),
+        wide=context.kv.dtype == torch.float32,
     )
     batches = Batches(model.shape, context, sizes, budgets.max_sequences, tuning)
     ops = KernelOps(model, context, arena.memory, batches)
+    sampler = KernelSampler()
+    compile_kernels(weights, ops, sampler, model.shape.vocab)
     placed = [arena.put(trial) for trial in trials]
     for rows in {min(rows, budgets.max_tokens) for rows in (4, 64, 300)}:
         for adapters in (placed, []):
             spans = selfcheck.trial_spans(rows, adapters, context, budgets.max_sequences)
             selfcheck.check_kernels(model, weights, context, ops, spans)
-    sampler = KernelSampler()
     selfcheck.check_sampler(sampler, model.shape.vocab, context.kv.device)
     for trial in placed:
         arena.free(trial)
@@ -62,6 +69,33 @@ def build_backend(
     decoder.capture()
     products = Products(_DETERMINISTIC_ROWS if config.deterministic else None)
     return Backend(decoder, sampler, products), CudaPool(model.shape, weights, wake, arena)
+
+
+def compile_kernels(weights: Weights, ops: KernelOps, sampler: KernelSampler, vocab: int) -> None:
+    """Run every op on empty batches, in threads: most of a compilation is outside the GIL."""
+    layer, like = weights.layers[0], weights.embedding
+    kinds = {
+        (batch.lora, batch.tuning.tile_rows, batch.tuning.attention_splits > 1): batch
+        for batch in ops.batches.all()
+    }
+    x, heads, wide = (
+        like.new_zeros(1, linear.weight.shape[1]) for linear in (layer.qkv, layer.out, layer.down)
+    )
+    logits, keys = (
+        like.new_zeros(1, vocab, dtype=torch.float32),
+        like.new_zeros(1, dtype=torch.int64),
+    )
+    calls = [partial(sampler, logits, Draws(keys, logits.new_zeros(1, 4), filtered=True))]
+    for batch in kinds.values():
+        calls += [
+            partial(ops.attend, heads, layer, batch),
+            partial(ops.queries, x, layer, batch),
+            partial(ops.gate, x, layer.gate_up, batch),
+            partial(ops.add_norm, wide, layer.down, x, layer.mlp_norm, batch),
+        ]
+    ops.norm(x, layer.mlp_norm, batch)  # the first launch sets Triton up, which is not thread-safe
+    with ThreadPoolExecutor(min(12, len(os.sched_getaffinity(0)))) as threads:
+        list(threads.map(torch.inference_mode()(lambda call: call()), calls))
 
 
 def forbid_split_k() -> None:

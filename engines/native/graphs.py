@@ -23,7 +23,7 @@ class GraphedDecoder:
 
     def capture(self) -> None:
         """The largest comes first, and the rest reuse its memory."""
-        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(priority=-1)
         one_layer = replace(self._weights, layers=self._weights.layers[:1])
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):

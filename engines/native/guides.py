@@ -1,5 +1,6 @@
 """Structured output: compiling a guide in the background, and asking it what may come next."""
 
+import re
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
@@ -25,7 +26,9 @@ class GuideCompiler:
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
         text = Path(self._config.model, "tokenizer.json").read_text(encoding="utf-8")
-        return LLTokenizer(text, self._vocab, list(self._config.eos_token_ids) or None)
+        # Forced text continues the output, so it must not get SentencePiece's leading space.
+        text = re.sub(r'("prepend_scheme":\s*)"\w+"', r'\1"never"', text)
+        return LLTokenizer(text, self._vocab, next(iter(self._config.eos_token_ids), None))
 
     def _compile(self, guide: Guide) -> LLMatcher:
         try:
@@ -34,7 +37,7 @@ class GuideCompiler:
             else:
                 grammar = LLMatcher.grammar_from_lark(guide.text)
             matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
-        except (OSError, ValueError) as error:
+        except Exception as error:  # one request must never stop the engine
             raise InvalidRequestError(f"The output cannot be constrained: {error}") from error
         matcher.compute_bitmask()  # the first mask is the dear one, and copies share its work
         if matcher.is_error():

@@ -53,8 +53,8 @@ class Packed:
     layout: Layout
     rank: int
     """The highest among the layers."""
-    has_gains: bool
-    has_biases: bool
+    has_extras: bool
+    """Whether any layer has a gain or a bias."""
 
     @property
     def nbytes(self) -> int:
@@ -149,7 +149,7 @@ def pack(adapter: Adapter, shape: ModelShape, base: Weights) -> Packed:
     data.view(torch.int32)[: table.size] = torch.from_numpy(table.ravel())
     highest = dict(zip(FIELDS, table.max(0).tolist(), strict=True))
     return Packed(
-        adapter.info, data, layout, highest["rank"], highest["gain"] > 0, highest["bias"] > 0
+        adapter.info, data, layout, highest["rank"], highest["gain"] + highest["bias"] > 0
     )
 
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -124,9 +125,11 @@ def load_weights(
         head = tensor(f"{HEAD}.weight") if f"{HEAD}.weight" in sources else embedding
         if config.shape.tied and torch.equal(head, embedding):
             head = embedding
+        with ThreadPoolExecutor(8 if device.type == "cuda" else 1) as readers:
+            layers = list(readers.map(layer, range(config.shape.layers)))
         return Weights(
             embedding,
-            [layer(index) for index in range(config.shape.layers)],
+            layers,
             norm(FINAL_NORM),
             Linear(lay_out(head), None, (HEAD,), (config.shape.vocab,)),
         )

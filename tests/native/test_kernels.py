@@ -59,6 +59,7 @@ class Bench:
             kv_heads=self.config.shape.kv_heads,
             deterministic=False,
             hopper=GPU and torch.cuda.get_device_capability() >= (9, 0),
+            wide=dtype == torch.float32,
         )
         batches = Batches(
             self.config.shape,
@@ -140,5 +141,5 @@ def test_the_kernels_compile_for_hopper():
     assert report.returncode == 0, report.stderr
     assert {line.split()[0] for line in report.stdout.splitlines()} == {
         *("add_norm", "rotate_and_store", "attend", "swiglu", "shrink", "expand"),
-        *("find_floors", "draw"),
+        *("merge_splits", "find_floors", "draw"),
     }

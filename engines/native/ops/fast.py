@@ -5,8 +5,7 @@ added by the kernel that reads that product next, or straight to the residual.
 """
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -36,7 +35,8 @@ class KernelOps:
         self._rows = table_rows(config.shape)
         self._context = context
         self._arena = arena
-        self._side = torch.cuda.Stream(priority=-1) if arena.is_cuda else None
+        self._side = torch.cuda.Stream() if arena.is_cuda else None
+        self._urgent = torch.cuda.Stream(priority=-2) if arena.is_cuda else None
 
     def prepare(self, spans: list[Span]) -> KernelBatch:
         return self.batches.fill(spans)
@@ -64,26 +64,39 @@ class KernelOps:
         shape, tables, tuning = self._shape, batch.tables, batch.tuning
         out, cache = torch.empty_like(queries), self._context.kv[layer.index]
         block = max(16, next_power_of_2(shape.head_dim))
-        # Wide heads and float32 leave shared memory for fewer pages in flight.
-        stages = tuning.attention_stages if block * cache.itemsize <= 256 else 1
+        # Wide heads leave shared memory for fewer pages in flight.
+        stages = tuning.attention_stages if block <= 128 else 1
         attention.attend[shape.kv_heads, len(tables["attention"]) // 4, tuning.attention_splits](
             out, queries, cache, tables["attention"], tables["counts"][8:], tables["pages"],
-            batch.attention_sums, batch.counters, cache.shape[2], layer.window or _NO_WINDOW,
+            batch.attention_sums, cache.shape[2], layer.window or _NO_WINDOW,
             math.log2(math.e) / math.sqrt(shape.head_dim),
             KV_HEADS=shape.kv_heads, GROUP=shape.heads // shape.kv_heads, DIM=shape.head_dim,
             BLOCK=block, PAGE=self._context.page_size, ROWS=batch.attention_rows,
-            SPLITS=MAX_SPLITS if tuning.attention_splits > 1 else 1,
+            SPLIT=tuning.attention_splits > 1,
             num_warps=tuning.attention_warps, num_stages=stages, **_early(batch),
         )  # fmt: skip
+        if tuning.attention_splits > 1:
+            attention.merge_splits[len(out) * shape.heads,](
+                out, batch.attention_sums, tuning.attention_splits,
+                DIM=shape.head_dim, BLOCK=block, MOST=MAX_SPLITS, num_warps=1, **_early(batch),
+            )  # fmt: skip
         return out
 
     def gate(self, x: Tensor, linear: Linear, batch: KernelBatch) -> Tensor:
         product, width, tuning = self._product(x, linear, batch), linear.widths[0], batch.tuning
         out = x.new_empty(len(x), width)
+        if batch.lora and tuning.gate_blocks:
+            runs = cdiv(width, tuning.gate_columns * tuning.gate_blocks)
+            fused.adapted_swiglu[runs, batch.lanes()](
+                out, product, *self._tiles(batch), self._rows[linear.modules[0]], tuning.gate_blocks,
+                WIDTH=width, COLUMNS=tuning.gate_columns, ROWS=tuning.tile_rows,
+                STAGES=tuning.gate_stages, num_warps=tuning.gate_warps, maxnreg=tuning.gate_registers or None, **_early(batch),
+            )  # fmt: skip
+            return out
         fused.swiglu[cdiv(width, tuning.gate_columns), batch.lanes()](
             out, product, *self._tiles(batch), self._rows[linear.modules[0]],
             WIDTH=width, COLUMNS=tuning.gate_columns, ROWS=tuning.tile_rows, LORA=batch.lora,
-            num_warps=tuning.gate_warps, num_stages=tuning.expand_stages, **_early(batch),
+            num_warps=tuning.gate_warps, maxnreg=tuning.gate_registers or None, num_stages=tuning.expand_stages, **_early(batch),
         )  # fmt: skip
         return out
 
@@ -99,12 +112,20 @@ class KernelOps:
         """The base product. Beside it `shrink` runs and, given a `residual`, `expand` too."""
         if not batch.lora:
             return F.linear(x, linear.weight, linear.bias)
-        side = self._side if batch.tuning.side_stream else None
-        with _forked(side):
+        mode = batch.tuning.side_stream if self._side else 0
+        side = (None, self._urgent, self._side, self._side)[mode]
+        if side:
+            side.wait_stream(torch.cuda.current_stream())
+        if mode > 1:
+            product = F.linear(x, linear.weight, linear.bias)
+        with torch.cuda.stream(side) if side else nullcontext():
+            if mode == 3:
+                torch.cuda._sleep(1)
             self._shrink(x, linear, batch)
             if residual is not None:
                 self._expand(residual, linear, batch)
-        product = F.linear(x, linear.weight, linear.bias)
+        if mode <= 1:
+            product = F.linear(x, linear.weight, linear.bias)
         if side:
             torch.cuda.current_stream().wait_stream(side)
         return product
@@ -115,7 +136,7 @@ class KernelOps:
         lora.shrink[cdiv(inputs, span), len(linear.modules), batch.lanes(per_row=4)](
             x, self._arena, batch.tables["items"], batch.tables["counts"][4:], batch.shrink_sums,
             batch.counters, batch.low, self._rows[linear.modules[0]],
-            INPUTS=inputs, SPAN=span, STEP=min(span, tuning.shrink_step * 2 // x.itemsize),
+            INPUTS=inputs, SPAN=span, STEP=min(span, tuning.shrink_step),
             ROWS=tuning.tile_rows, num_warps=tuning.shrink_warps, num_stages=tuning.shrink_stages,
             **_early(batch),
         )  # fmt: skip
@@ -134,7 +155,7 @@ class KernelOps:
         out, block = torch.empty_like(residual), next_power_of_2(residual.shape[1])
         fused.add_norm[len(residual),](
             out, residual, residual if product is None else product, norm.weight, self._arena,
-            batch.tables["gains"], module, self._rows[norm.module], self._eps,
+            batch.tables["extras"], module, self._rows[norm.module], self._eps,
             WIDTH=residual.shape[1], BLOCK=block, ADD=product is not None,
             num_warps=min(16, max(1, block // 512)), **_early(batch),
         )  # fmt: skip
@@ -168,13 +189,3 @@ class KernelSampler:
 def _early(batch: KernelBatch) -> dict[str, Any]:
     """Programmatic dependent launch, which hides a kernel's launch behind the one before."""
     return {"EARLY": True, "launch_pdl": True} if batch.tuning.early_launch else {"EARLY": False}
-
-
-@contextmanager
-def _forked(side: torch.cuda.Stream | None) -> Iterator[None]:
-    if side is None:
-        yield
-    else:
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
-            yield

@@ -10,8 +10,9 @@ from triton import cdiv, next_power_of_2
 
 from adapters.shape import ModelShape
 from engines.native.ops.interface import Context, Span
+from engines.native.ops.kernels.attention import TRAILER
 from engines.native.ops.tables import RANK_STEP, Tables
-from engines.native.ops.tuning import MAX_SPLITS, Tuning
+from engines.native.ops.tuning import Tuning
 from engines.native.transfer import staged
 
 ITEMS = 1024
@@ -104,15 +105,15 @@ class Batches:
         items = items + tiles if lora else 0
         per_row = 4 * cdiv(rows, 4)  # every table starts on 16 bytes, as the kernels assume
         room = {"counts": 12, "tiles": 4 * tiles, "items": 4 * items, "attention": 4 * attention}
-        room |= {"positions": per_row, "slots": per_row, "gains": per_row}
+        room |= {"positions": per_row, "slots": per_row, "extras": per_row}
         room["pages"] = sequences * cdiv(len(self._context.rope), self._context.page_size)
         buffer = share("tables", sum(room.values()), torch.int32)
         views = buffer[: sum(room.values())].split(list(room.values()))
 
         block = items * tuning.tile_rows * RANK_STEP
         widest = max(3 * shape.hidden, shape.heads * shape.head_dim, shape.intermediate)
-        split_tiles = attention * shape.kv_heads if tuning.attention_splits > 1 else 0
-        split_size = MAX_SPLITS * attention_rows * (max(16, next_power_of_2(shape.head_dim)) + 2)
+        splits = rows * shape.heads * tuning.attention_splits * (tuning.attention_splits > 1)
+        split_size = max(16, next_power_of_2(shape.head_dim)) + TRAILER.value
         spans = cdiv(widest, tuning.shrink_span) + 2
         return KernelBatch(
             rows=rows,
@@ -123,6 +124,6 @@ class Batches:
             buffer=buffer,
             low=share("low", 3 * block, kv.dtype),
             shrink_sums=share("shrink", spans * block, torch.float32),
-            attention_sums=share("attention", split_tiles * split_size, torch.float32),
-            counters=share("counters", max(3 * items, split_tiles), torch.int32),
+            attention_sums=share("attention", splits * split_size, torch.float32),
+            counters=share("counters", 3 * items, torch.int32),
         )

@@ -39,7 +39,7 @@ class _Call:
 @dataclass(frozen=True, slots=True)
 class PlainBatch:
     bundles: list[Bundle]
-    with_gains: list[Group]
+    with_extras: list[Group]
     cos: Tensor  # [rows, 1, head_dim]
     sin: Tensor  # the same, with the first half negated
     slots: Tensor  # [rows]
@@ -71,7 +71,7 @@ class PlainOps:
         groups = group_rows([(span.adapter, span.count) for span in spans])
         return PlainBatch(
             self.products.bundle(groups),
-            [group for group in groups if group.adapter and group.adapter.packed.has_gains],
+            [group for group in groups if group.adapter and group.adapter.packed.has_extras],
             torch.cat([cos, cos], dim=2),
             torch.cat([-sin, sin], dim=2),
             self._tensor(slots),
@@ -81,7 +81,7 @@ class PlainOps:
 
     def norm(self, x: Tensor, norm: Norm, batch: PlainBatch) -> Tensor:
         y = torch.rms_norm(x, x.shape[-1:], norm.weight, self._config.norm_eps)
-        for group in batch.with_gains:
+        for group in batch.with_extras:
             if update := group.adapter and group.adapter.update(norm.module):
                 rows = slice(group.start, group.end)
                 y[rows] = torch.rms_norm(x[rows], x.shape[-1:], update.gain, self._config.norm_eps)

@@ -1,7 +1,6 @@
 """Matrix products in PyTorch, with an adapter's share, for any device."""
 
 from collections.abc import Callable
-
 from dataclasses import dataclass
 
 import torch
@@ -67,7 +66,7 @@ class Products:
             packed = group.adapter.packed if group.adapter else None
             if packed is None:
                 continue
-            simple = self._block is None and not packed.has_gains and not packed.has_biases
+            simple = self._block is None and not packed.has_extras
             last = bundles[-1] if bundles else None
             if not simple or group.end - group.start > FEW_ROWS:
                 bundles.append(Bundle([group], group.start, group.end, gathered=False))

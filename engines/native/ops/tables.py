@@ -27,16 +27,16 @@ class Tables:
     """Rows of one sequence: (row, count, position, where its pages start)."""
     positions: "array[int]" = field(default_factory=_ints)
     slots: "array[int]" = field(default_factory=_ints)
-    gains: "array[int]" = field(default_factory=_ints)
-    """Each row's adapter if that has gains, else 0."""
+    extras: "array[int]" = field(default_factory=_ints)
+    """Each row's adapter if that has gains or biases, else 0."""
     pages: "array[int]" = field(default_factory=_ints)
 
     def add_adapters(self, spans: list[Span], tile_rows: int) -> None:
         for group in group_rows([(span.adapter, span.count) for span in spans]):
             placed = group.adapter
             adapter, rank = (placed.offset // ALIGN, placed.packed.rank) if placed else (0, 0)
-            gains = adapter if placed and placed.packed.has_gains else 0
-            self.gains += array("i", [gains]) * (group.end - group.start)
+            extras = adapter if placed and placed.packed.has_extras else 0
+            self.extras += array("i", [extras]) * (group.end - group.start)
             for row in range(group.start, group.end, tile_rows):
                 count = min(tile_rows, group.end - row)
                 self.tiles.extend((row, count, adapter, len(self.items) // 4))

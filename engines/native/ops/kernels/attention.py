@@ -3,17 +3,19 @@
 import triton
 import triton.language as tl
 
-from engines.native.ops.kernels.common import follow, is_last_to_finish, record
+from engines.native.ops.kernels.common import follow, record
 
 FAR_BELOW = tl.constexpr(-1e30)
 """A finite start for the running maximum: a page that a row cannot see then changes no bit."""
+TRAILER = tl.constexpr(4)
+"""A split's sums are followed by its peak and its mass, padded to 16 bytes."""
 
 
 @triton.jit(do_not_specialize=["cache_slots", "window"])
 def attend(
-    out, queries, cache, tiles, tile_count, pages, partials, counters, cache_slots, window, scale,
+    out, queries, cache, tiles, tile_count, pages, partials, cache_slots, window, scale,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr,
-    PAGE: tl.constexpr, ROWS: tl.constexpr, SPLITS: tl.constexpr, EARLY: tl.constexpr,
+    PAGE: tl.constexpr, ROWS: tl.constexpr, SPLIT: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """Grid: (KV heads, tiles, splits of the pages). `scale` includes log2(e).
 
@@ -28,13 +30,14 @@ def attend(
     token, end = lanes // GROUP, start + count
     live = token < count
     mask = live[:, None] & (dims < DIM)
-    at = (((row + token) * KV_HEADS + head) * GROUP + lanes % GROUP)[:, None] * DIM + dims
+    heads = ((row + token) * KV_HEADS + head) * GROUP + lanes % GROUP
+    at = heads[:, None] * DIM + dims
     q = tl.load(queries + at, mask, other=0.0)
     keys = cache + head.to(tl.int64) * cache_slots * DIM
     values = cache + (KV_HEADS + head).to(tl.int64) * cache_slots * DIM
 
     low, high = tl.maximum(start - window + 1, 0) // PAGE, tl.cdiv(end, PAGE)
-    if SPLITS > 1:
+    if SPLIT:
         each = tl.cdiv(high - low, tl.num_programs(2))
         low += split * each
         high = tl.minimum(low + each, high)
@@ -55,26 +58,27 @@ def attend(
         peak, mass = new_peak, mass * decay + tl.sum(weights, axis=1)
         total = tl.dot(weights.to(v.dtype), v, total * decay[:, None], input_precision="ieee")
 
-    if SPLITS == 1:
-        tl.store(out + at, total / mass[:, None], mask)
+    if SPLIT:
+        place = partials + (heads * tl.num_programs(2) + split) * (BLOCK + TRAILER)
+        tl.store(place[:, None] + dims, total, live[:, None])
+        tl.store(place + BLOCK, peak, live)
+        tl.store(place + BLOCK + 1, mass, live)
     else:
-        # Each split leaves [ROWS, BLOCK] sums, then its peaks and masses; the last one merges them.
-        SIZE: tl.constexpr = ROWS * (BLOCK + 2)
-        place, splits = tile * KV_HEADS + head, tl.num_programs(2)
-        sums = partials + place * splits * SIZE + lanes[:, None] * BLOCK + dims
-        peaks = partials + place * splits * SIZE + ROWS * BLOCK + lanes
-        tl.store(sums + split * SIZE, total, mask)
-        tl.store(peaks + split * SIZE, peak, live)
-        tl.store(peaks + split * SIZE + ROWS, mass, live)
-        if is_last_to_finish(counters + place, splits):
-            every = tl.arange(0, SPLITS)[:, None]
-            used = (every < splits) & live[None, :]
-            all_peaks = tl.load(
-                peaks[None, :] + every * SIZE, used, FAR_BELOW, cache_modifier=".cg"
-            )
-            masses = tl.load(peaks[None, :] + every * SIZE + ROWS, used, 0.0, cache_modifier=".cg")
-            every_sum = sums[None, :, :] + every[:, :, None] * SIZE
-            parts = tl.load(every_sum, used[:, :, None] & (dims < DIM), 0.0, cache_modifier=".cg")
-            shares = tl.exp2(all_peaks - tl.max(all_peaks, axis=0)[None, :])
-            merged = tl.sum(parts * shares[:, :, None], axis=0)
-            tl.store(out + at, merged / tl.sum(masses * shares, axis=0)[:, None], mask)
+        tl.store(out + at, total / mass[:, None], mask)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def merge_splits(
+    out, partials, splits,
+    DIM: tl.constexpr, BLOCK: tl.constexpr, MOST: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    """One program for each query head of each row."""
+    follow(EARLY)
+    head, every, dims = tl.program_id(0), tl.arange(0, MOST), tl.arange(0, BLOCK)
+    place, used = partials + (head * splits + every) * (BLOCK + TRAILER), every < splits
+    totals = tl.load(place[:, None] + dims[None, :], used[:, None], other=0.0)
+    peaks = tl.load(place + BLOCK, used, other=FAR_BELOW)
+    masses = tl.load(place + BLOCK + 1, used, other=0.0)
+    shares = tl.exp2(peaks - tl.max(peaks))
+    merged = tl.sum(totals * shares[:, None], axis=0) / tl.sum(masses * shares)
+    tl.store(out + head * DIM + dims, merged, dims < DIM)

@@ -40,11 +40,36 @@ def lookup(arena, adapter, module, FIELD: tl.constexpr):
 
 
 @triton.jit
-def vector(arena, adapter, module, FIELD: tl.constexpr, columns, mask, default):
-    """A module's gain or bias in float32, or `default` if the adapter has none."""
+def factor(arena, adapter, module, FIELD: tl.constexpr):
+    """A module's rank, and where its `a` or `b` is."""
     start = lookup(arena, adapter, module, FIELD)
-    values = tl.load(address(arena, adapter, start) + columns, mask & (start > 0), other=0.0)
-    return tl.where(start > 0, values.to(tl.float32), default)
+    return lookup(arena, adapter, module, RANK), address(arena, adapter, start)
+
+
+@triton.jit
+def is_rescaled(arena, adapter, module):
+    return lookup(arena, adapter, module, GAIN) + lookup(arena, adapter, module, BIAS) > 0
+
+
+@triton.jit
+def norm_weight(arena, adapter, module, base):
+    """Where a norm's weight is: the adapter's own, or else `base`."""
+    start = lookup(arena, adapter, module, GAIN)
+    return tl.multiple_of(tl.where(start > 0, address(arena, adapter, start), base), 16)
+
+
+@triton.jit
+def rescaled(y, arena, adapter, module, columns, mask):
+    """`gain * y + bias`. Few adapters have either, and the others only pay for a branch.
+
+    `columns` has the shape of `y`, so that the loads have its layout too.
+    """
+    gain, bias = lookup(arena, adapter, module, GAIN), lookup(arena, adapter, module, BIAS)
+    if gain + bias > 0:
+        gains = tl.load(address(arena, adapter, gain) + columns, mask & (gain > 0), other=1.0)
+        biases = tl.load(address(arena, adapter, bias) + columns, mask & (bias > 0), other=0.0)
+        y = tl.fma(y, gains, biases)
+    return y
 
 
 @triton.jit

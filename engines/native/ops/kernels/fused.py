@@ -3,28 +3,36 @@
 import triton
 import triton.language as tl
 
-from engines.native.ops.kernels.common import GAIN, follow, record, vector
-from engines.native.ops.kernels.lora import deltas
+from engines.native.ops.kernels.common import (
+    B,
+    factor,
+    follow,
+    is_rescaled,
+    norm_weight,
+    record,
+    rescaled,
+)
+from engines.native.ops.kernels.lora import RANK_STEP, deltas, operands
 
 
 @triton.jit(do_not_specialize=["module", "norm_module"])
 def add_norm(
-    out, residual, product, weight, arena, gains, module, norm_module, eps,
+    out, residual, product, weight, arena, extras, module, norm_module, eps,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, ADD: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
-    """One program a row. `gains` names its adapter only if that has DoRA or norms of its own."""
+    """One program a row. `extras` names its adapter only if that has gains or biases."""
     columns = tl.arange(0, BLOCK)
     mask, at = columns < WIDTH, tl.program_id(0) * WIDTH + columns
-    scale = tl.load(weight + columns, mask).to(tl.float32)
+    scale = tl.load(weight + columns, mask)
     follow(EARLY)
-    adapter = tl.load(gains + tl.program_id(0))
+    adapter = tl.load(extras + tl.program_id(0))
     x = tl.load(residual + at, mask, other=0.0).to(tl.float32)
     if ADD:
-        y = tl.load(product + at, mask, other=0.0).to(tl.float32)
+        y = tl.load(product + at, mask, other=0.0)
     if adapter > 0:
-        scale = vector(arena, adapter, norm_module, GAIN, columns, mask, scale)
+        scale = tl.load(norm_weight(arena, adapter, norm_module, weight) + columns, mask)
         if ADD:
-            y *= vector(arena, adapter, module, GAIN, columns, mask, 1.0)
+            y = rescaled(y, arena, adapter, module, columns, mask)
     if ADD:
         x += y
         tl.store(residual + at, x, mask)
@@ -41,22 +49,73 @@ def swiglu(
     follow(EARLY)
     columns, rows = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, ROWS)[:, None]
     inside = columns < WIDTH
-    for tile in tl.range(tl.program_id(1), tl.load(tile_count), tl.num_programs(1), num_stages=1):
+    lane, lanes = tl.program_id(1), tl.num_programs(1)
+    for tile in tl.range(lane, tl.load(tile_count), lanes, num_stages=1, disable_licm=True):
         row, count, adapter, item = record(tiles, tile)
         mask, first = (rows < count) & inside[None, :], row.to(tl.int64) * WIDTH
         at = product + 2 * first + (rows * (2 * WIDTH) + columns[None, :])
         gate, up = tl.load(at, mask), tl.load(at + WIDTH, mask)
         if LORA:
-            gain0 = vector(arena, adapter, module, GAIN, columns, inside, 1.0)
-            gain1 = vector(arena, adapter, module + 1, GAIN, columns, inside, 1.0)
             delta0, delta1 = deltas(
-                arena, low, adapter, item, module, WIDTH, 0, columns, inside, 1, columns, inside, ROWS
+                arena, low, adapter, item, module, WIDTH,
+                0, columns, inside, 1, columns, inside, ROWS,
             )  # fmt: skip
-            gate, up = gate * gain0[None, :] + delta0, up * gain1[None, :] + delta1
+            spread = tl.broadcast_to(columns[None, :], (ROWS, COLUMNS))
+            gate = rescaled(gate, arena, adapter, module, spread, mask) + delta0
+            up = rescaled(up, arena, adapter, module + 1, spread, mask) + delta1
         gate = gate.to(tl.float32)
         tl.store(
             out + first + (rows * WIDTH + columns[None, :]), gate * tl.sigmoid(gate) * up, mask
         )
+
+
+@triton.jit(do_not_specialize=["module", "blocks"])
+def adapted_swiglu(
+    out, product, arena, low, tiles, tile_count, module, blocks,
+    WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr,
+    EARLY: tl.constexpr,
+):  # fmt: skip
+    """Grid: (runs of so many `blocks` of columns, tiles).
+
+    Blocks and steps of the rank are one flat loop, since only the innermost is pipelined.
+    """
+    follow(EARLY)
+    first_block, rows = tl.program_id(0) * blocks, tl.arange(0, ROWS)[:, None]
+    blocks = tl.minimum(blocks, tl.cdiv(WIDTH, COLUMNS) - first_block)
+    lane, lanes = tl.program_id(1), tl.num_programs(1)
+    for tile in tl.range(lane, tl.load(tile_count), lanes, num_stages=1, disable_licm=True):
+        row, count, adapter, item = record(tiles, tile)
+        rank0, b0 = factor(arena, adapter, module, B)
+        rank1, b1 = factor(arena, adapter, module + 1, B)
+        steps = tl.cdiv(tl.maximum(tl.maximum(rank0, rank1), 1), RANK_STEP)
+        special = is_rescaled(arena, adapter, module) | is_rescaled(arena, adapter, module + 1)
+        inputs, outputs = product + row.to(tl.int64) * (2 * WIDTH), out + row.to(tl.int64) * WIDTH
+        delta0 = tl.zeros((ROWS, COLUMNS), tl.float32)
+        delta1 = tl.zeros((ROWS, COLUMNS), tl.float32)
+        for turn in tl.range(blocks * steps, num_stages=STAGES):
+            step = turn % steps
+            columns = (first_block + turn // steps) * COLUMNS + tl.arange(0, COLUMNS)
+            inside = columns < WIDTH
+            mask = (rows < count) & inside[None, :] & (step == steps - 1)
+            at = inputs + (rows * (2 * WIDTH) + columns[None, :])
+            gate, up = tl.load(at, mask), tl.load(at + WIDTH, mask)
+            low0, weights0 = operands(low, b0, item, 0, step, rank0, columns, inside, WIDTH, ROWS)
+            low1, weights1 = operands(low, b1, item, 1, step, rank1, columns, inside, WIDTH, ROWS)
+            delta0 = tl.dot(low0, weights0, delta0, input_precision="ieee")
+            delta1 = tl.dot(low1, weights1, delta1, input_precision="ieee")
+            if step == steps - 1:
+                if special:
+                    spread = tl.broadcast_to(columns[None, :], (ROWS, COLUMNS))
+                    gate = rescaled(gate, arena, adapter, module, spread, mask)
+                    up = rescaled(up, arena, adapter, module + 1, spread, mask)
+                result = _silu(gate + delta0) * (up + delta1)
+                tl.store(outputs + (rows * WIDTH + columns[None, :]), result, mask)
+                delta0, delta1 = tl.zeros_like(delta0), tl.zeros_like(delta1)
+
+
+@triton.jit
+def _silu(x):
+    return x / (1 + tl.exp2(x * -1.4426950408889634))
 
 
 @triton.jit(do_not_specialize=["module", "norm_module", "cache_slots"])
@@ -72,7 +131,8 @@ def rotate_and_store(
     head, half, rows = tl.program_id(0), tl.arange(0, BLOCK), tl.arange(0, ROWS)[:, None]
     part = (head >= HEADS).to(tl.int32) + (head >= HEADS + KV_HEADS).to(tl.int32)
     inside = half < HALF
-    for tile in tl.range(tl.program_id(1), tl.load(tile_count), tl.num_programs(1), num_stages=1):
+    lane, lanes = tl.program_id(1), tl.num_programs(1)
+    for tile in tl.range(lane, tl.load(tile_count), lanes, num_stages=1, disable_licm=True):
         row, count, adapter, item = record(tiles, tile)
         mask = (rows < count) & inside[None, :]
         at = product + (row + rows) * ((HEADS + 2 * KV_HEADS) * DIM) + head * DIM + half[None, :]
@@ -83,22 +143,20 @@ def rotate_and_store(
         if LORA:
             columns = tl.where(part == 0, head, (head - HEADS) % KV_HEADS) * DIM + half
             width = tl.where(part == 0, HEADS, KV_HEADS) * DIM
-            gain0 = vector(arena, adapter, module + part, GAIN, columns, inside, 1.0)
-            gain1 = vector(arena, adapter, module + part, GAIN, columns + HALF, inside, 1.0)
             delta0, delta1 = deltas(
                 arena, low, adapter, item, module, width,
                 part, columns, inside, part, columns + HALF, inside, ROWS,
             )  # fmt: skip
-            x0, x1 = x0 * gain0[None, :] + delta0, x1 * gain1[None, :] + delta1
+            spread = tl.broadcast_to(columns[None, :], (ROWS, BLOCK))
+            x0 = rescaled(x0, arena, adapter, module + part, spread, mask) + delta0
+            x1 = rescaled(x1, arena, adapter, module + part, spread + HALF, mask) + delta1
         y0, y1 = x0.to(tl.float32), x1.to(tl.float32)
         if part < 2:
             if NORM:
-                weight = (q_norm if part == 0 else k_norm) + half
-                w0 = tl.load(weight, inside).to(tl.float32)
-                w1 = tl.load(weight + HALF, inside).to(tl.float32)
+                weight = q_norm if part == 0 else k_norm
                 if LORA:
-                    w0 = vector(arena, adapter, norm_module + part, GAIN, half, inside, w0)
-                    w1 = vector(arena, adapter, norm_module + part, GAIN, half + HALF, inside, w1)
+                    weight = norm_weight(arena, adapter, norm_module + part, weight)
+                w0, w1 = tl.load(weight + half, inside), tl.load(weight + HALF + half, inside)
                 unit = tl.rsqrt(tl.sum(y0 * y0 + y1 * y1, axis=1) / DIM + eps)[:, None]
                 y0, y1 = y0 * unit * w0[None, :], y1 * unit * w1[None, :]
             y0, y1 = y0 * cos - y1 * sin, y1 * cos + y0 * sin

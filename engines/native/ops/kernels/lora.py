@@ -8,18 +8,7 @@ import triton
 import triton.language as tl
 
 from engines.native.ops import tables
-from engines.native.ops.kernels.common import (
-    BIAS,
-    RANK,
-    A,
-    B,
-    address,
-    follow,
-    is_last_to_finish,
-    lookup,
-    record,
-    vector,
-)
+from engines.native.ops.kernels.common import A, B, factor, follow, is_last_to_finish, record
 
 RANK_STEP = tl.constexpr(tables.RANK_STEP)
 MAX_MODULES = tl.constexpr(3)
@@ -40,10 +29,10 @@ def shrink(
     follow(EARLY)
     SPANS: tl.constexpr = (INPUTS + SPAN - 1) // SPAN
     span, part, rows = tl.program_id(0), tl.program_id(1), tl.arange(0, ROWS)
-    for item in tl.range(tl.program_id(2), tl.load(item_count), tl.num_programs(2), num_stages=1):
+    lane, lanes = tl.program_id(2), tl.num_programs(2)
+    for item in tl.range(lane, tl.load(item_count), lanes, num_stages=1, disable_licm=True):
         row, count, adapter, first_rank = record(items, item)
-        rank = lookup(arena, adapter, first_module + part, RANK)
-        a = address(arena, adapter, lookup(arena, adapter, first_module + part, A))
+        rank, a = factor(arena, adapter, first_module + part, A)
         if first_rank < rank:
             ranks, live = first_rank + tl.arange(0, RANK_STEP), (rows < count)[:, None]
             total = tl.zeros((ROWS, RANK_STEP), tl.float32)
@@ -68,7 +57,7 @@ def shrink(
 
 
 @triton.jit
-def _factors(low, b, item, part, step, rank, columns, mask, width, ROWS: tl.constexpr):
+def operands(low, b, item, part, step, rank, columns, mask, width, ROWS: tl.constexpr):
     ranks = step * RANK_STEP + tl.arange(0, RANK_STEP)
     block = low + ((item + step) * MAX_MODULES + part) * (ROWS * RANK_STEP) + _block(ROWS)
     wanted = (ranks < rank)[:, None] & mask[None, :]
@@ -81,21 +70,17 @@ def deltas(
     arena, low, adapter, item, first_module, width,
     part0, columns0, mask0, part1, columns1, mask1, ROWS: tl.constexpr,
 ):  # fmt: skip
-    """`low @ b + bias` for two blocks of columns at once, so that their loads overlap."""
-    module0, module1 = first_module + part0, first_module + part1
-    rank0, rank1 = lookup(arena, adapter, module0, RANK), lookup(arena, adapter, module1, RANK)
-    b0 = address(arena, adapter, lookup(arena, adapter, module0, B))
-    b1 = address(arena, adapter, lookup(arena, adapter, module1, B))
-    bias0 = vector(arena, adapter, module0, BIAS, columns0, mask0, 0.0)
-    bias1 = vector(arena, adapter, module1, BIAS, columns1, mask1, 0.0)
+    """`low @ b` for two blocks of columns at once, so that their loads overlap."""
+    rank0, b0 = factor(arena, adapter, first_module + part0, B)
+    rank1, b1 = factor(arena, adapter, first_module + part1, B)
     delta0 = tl.zeros((ROWS, columns0.shape[0]), tl.float32)
     delta1 = tl.zeros((ROWS, columns1.shape[0]), tl.float32)
     for step in range(tl.cdiv(tl.maximum(rank0, rank1), RANK_STEP)):
-        low0, weights0 = _factors(low, b0, item, part0, step, rank0, columns0, mask0, width, ROWS)
-        low1, weights1 = _factors(low, b1, item, part1, step, rank1, columns1, mask1, width, ROWS)
+        low0, weights0 = operands(low, b0, item, part0, step, rank0, columns0, mask0, width, ROWS)
+        low1, weights1 = operands(low, b1, item, part1, step, rank1, columns1, mask1, width, ROWS)
         delta0 = tl.dot(low0, weights0, delta0, input_precision="ieee")
         delta1 = tl.dot(low1, weights1, delta1, input_precision="ieee")
-    return delta0 + bias0[None, :], delta1 + bias1[None, :]
+    return delta0, delta1
 
 
 @triton.jit(do_not_specialize=["module"])
@@ -107,7 +92,8 @@ def expand(
     follow(EARLY)
     left = tl.program_id(0) * 2 * COLUMNS + tl.arange(0, COLUMNS)
     right, rows = left + COLUMNS, tl.arange(0, ROWS)[:, None]
-    for tile in tl.range(tl.program_id(1), tl.load(tile_count), tl.num_programs(1), num_stages=1):
+    lane, lanes = tl.program_id(1), tl.num_programs(1)
+    for tile in tl.range(lane, tl.load(tile_count), lanes, num_stages=1, disable_licm=True):
         row, count, adapter, item = record(tiles, tile)
         if adapter > 0:
             at = residual + (row + rows) * WIDTH + left[None, :]
