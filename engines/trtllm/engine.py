@@ -30,7 +30,6 @@ from engines.protocol import (
 from engines.trtllm import probes
 from engines.trtllm.executor import Executor, Record, off_loop
 from engines.trtllm.flight import Flight, Parts
-from engines.trtllm.guides import GuideChecker
 from engines.trtllm.plan import Plan, make_plan
 from engines.trtllm.releases import import_runtime
 from engines.trtllm.sampling import Translator
@@ -139,9 +138,8 @@ class TrtllmEngine:
 
         # This also keeps the checks' steps out of the metrics.
         self.info = _info(config, plan, translator, kv_tokens(await executor.read_stats(timeout=2)))
-        guides = GuideChecker(plan.model.folder, plan.model.vocab_size, config.eos_token_ids)
         meter = Meter(plan.max_num_seqs, plan.max_num_tokens)
-        self._parts = Parts(plan, executor, translator, guides, meter, self._store, listener)
+        self._parts = Parts(plan, executor, translator, meter, self._store, listener)
         executor.poll_stats(self._on_stats)
 
     async def _load_adapter(self, adapter: AdapterRef, *, pinned: bool) -> AdapterInfo:

@@ -21,7 +21,6 @@ from engines.protocol import (
     UnknownTokens,
 )
 from engines.trtllm.executor import Executor
-from engines.trtllm.guides import GuideChecker
 from engines.trtllm.plan import Plan
 from engines.trtllm.sampling import Translation, Translator
 from engines.trtllm.stats import Meter
@@ -35,7 +34,6 @@ class Parts:
     plan: Plan
     executor: Executor
     translator: Translator
-    guides: GuideChecker
     meter: Meter
     store: Store | None
     listener: Listener
@@ -79,7 +77,7 @@ class Flight:
                 for prompt in request.prompts
             ]
             if request.sampling.guide is not None:
-                await asyncio.to_thread(parts.guides.check, request.sampling.guide)
+                await asyncio.to_thread(parts.plan.guides.check, request.sampling.guide)
             async with AsyncExitStack() as stack:
                 if request.adapter is not None:
                     lease = parts.store_for(request.adapter).lease(request.adapter)

@@ -14,6 +14,16 @@ class GuideChecker:
         self._vocab_size = vocab_size
         self._eos = eos_token_ids[0] if eos_token_ids else None
 
+    def is_usable(self) -> bool:
+        """Blocks. Whether the workers, which share our llguidance, can follow guides at all.
+
+        Version 0.7, which upstream pins, puts a space before forced text for SentencePiece models.
+        """
+        try:
+            return self._tokenizer.decode_bytes(self._tokenizer.tokenize_str('"a"')) == b'"a"'
+        except (OSError, ValueError):
+            return False
+
     def check(self, guide: Guide) -> None:
         """Blocks. Compiles the guide the way the workers will."""
         read = LLMatcher.grammar_from_lark if guide.kind == "lark" else _from_schema

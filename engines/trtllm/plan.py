@@ -6,6 +6,7 @@ from typing import Any
 
 from engines.protocol import EngineConfig, StartupError
 from engines.trtllm.capacity import Capacity, plan_capacity, why_no_adapters
+from engines.trtllm.guides import GuideChecker
 from engines.trtllm.model import Model, read_model
 from engines.trtllm.options import Options
 from engines.trtllm.releases import Runtime
@@ -15,6 +16,7 @@ from engines.trtllm.releases import Runtime
 class Plan:
     runtime: Runtime
     model: Model
+    guides: GuideChecker
     arguments: dict[str, Any]
     device: str
     dtype: str
@@ -60,12 +62,13 @@ def make_plan(config: EngineConfig, runtime: Runtime) -> Plan:
         "kv_cache_config.enable_block_reuse": paged,
         "kv_cache_config.free_gpu_memory_fraction": min(config.gpu_memory_utilization, 0.99),
     }
+    guides = GuideChecker(model.folder, model.vocab_size, config.eos_token_ids)
     if model.build is None:
         for name in runtime.release.pytorch_arguments:
             options.forbid(name, f"{runtime.name} would then give wrong answers")
         arguments |= runtime.release.pytorch_arguments
         arguments |= {"dtype": config.dtype, "max_seq_len": length, "enable_iter_perf_stats": True}
-        if (model.folder / "tokenizer.json").is_file():
+        if guides.is_usable():
             arguments["guided_decoding_backend"] = "llguidance"
     guided = options.get("guided_decoding_backend", arguments.get("guided_decoding_backend"))
     arguments["skip_tokenizer_init"] = guided is None  # Only guides need its tokenizer.
@@ -88,6 +91,7 @@ def make_plan(config: EngineConfig, runtime: Runtime) -> Plan:
     return Plan(
         runtime=runtime,
         model=model,
+        guides=guides,
         arguments=options.over(arguments),
         device=device if gpus == 1 else f"{gpus} x {device}",
         dtype=dtype,

@@ -48,7 +48,7 @@ class Translator:
         if not seeded:
             lacks["seed"] = "ignores the seeds of requests that share a batch"
         if plan.model.build or plan.arguments.get("guided_decoding_backend") != "llguidance":
-            lacks["guide"] = "needs a checkpoint with tokenizer.json, and llguidance, for guides"
+            lacks["guide"] = "cannot constrain the output with this tokenizer, backend or options"
         self.unsupported = {name: f"{self._name} {why}. {_REMEDY}" for name, why in lacks.items()}
 
     def translate(self, sampling: Sampling, prompt_length: int) -> Translation:

@@ -2,13 +2,15 @@ import json
 import shutil
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
 
 from adapters.errors import AdapterError
 from adapters.folder import ref_of
-from engines.protocol import EngineConfig, InvalidRequestError, StartupError
+from engines.protocol import EngineConfig, Guide, InvalidRequestError, StartupError
 from engines.trtllm.engine import TrtllmEngine
+from tests.api.pieces import make_piece_model
 from tests.contract.harness import PROMPT, running
 from tests.support.models import make_adapter, make_model
 from tests.support.oracle import Oracle
@@ -131,6 +133,15 @@ async def test_mistral_gets_attention_adapters_and_refuses_those_it_would_skip(t
         engine.check_greedy(Oracle(model, part.path), PROMPT, answer.choices[0])
         with pytest.raises(AdapterError, match=r"would not apply LoRA on mlp\..* mistral"):
             await engine.ask(adapter=whole)
+
+
+async def test_guides_on_a_sentencepiece_model_work_or_are_refused_up_front(tmp_path):
+    guide = Guide("lark", r"""start: "{" /[ab]/ "\"key\"" /[ab]/""")
+    async with running("1.2.1", make_piece_model(tmp_path)) as engine:
+        answer = await engine.ask_or_refused(guide=guide, max_tokens=20)
+        assert (answer is None) == ("guide" in engine.engine.info.unsupported)
+        assert (answer is None) == metadata.version("llguidance").startswith("0.7.")
+        assert answer is None or answer.choices[0].finish_reason == "stop"
 
 
 async def test_another_family_is_served_without_adapters(tmp_path, colours):
