@@ -35,7 +35,7 @@ def gathered_delta(x: Tensor, linear: Linear, groups: list[Group]) -> Tensor | N
     picks, rows, bags = _indices(ranks, linear.widths, x.device)
     a = _joined([part for own in present for part in own.a]).view(-1, x.shape[1])
     b = _joined([part for own in present for part in own.b]).view(-1, math.gcd(*linear.widths))
-    low = (torch.mv(a, x[0]) if len(x) == 1 else F.linear(x, a).view(-1)).index_select(0, picks)
+    low = F.linear(x, a).view(-1).index_select(0, picks)
     return torch.embedding_bag(b, rows, bags, per_sample_weights=low)[0].view(len(x), -1)
 
 
