@@ -27,13 +27,15 @@ FLAGS = [
     *("--max-num-seqs", RUNNING, "--max-queue", QUEUED, "--admin-key", ADMIN_KEY),
     # Small enough that preemption and eviction from both tiers happen all the time.
     *("--kv-cache-memory", "256KiB", "--max-model-len", 256),
-    *("--max-loras", 3, "--adapter-host-memory", "1MiB"),
+    *("--max-loras", 3, "--adapter-host-memory", "640KiB"),
 ]
 ADAPTERS = [f"adapter-{index}" for index in range(10)]
 RANKS = (4, 8, 16, 20)
 HANG_SECONDS = 120
 GROWTH_MIB = 16
 """The most that either process may grow over the last 60% of the run."""
+WARM_UP = 2000
+"""A run of fewer requests is still filling caches, so its memory is shown but not judged."""
 ADMIN = {"Authorization": f"Bearer {ADMIN_KEY}"}
 SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
 BAD_FIELDS = [
@@ -75,14 +77,14 @@ class Soak:
             "engine": engine_process(server),
         }
         self.begun = 0
-        self.reloads_begun, self.reloads_ended, self.swaps = Counter(), Counter(), Counter()
+        self.reloads_begun, self.reloads_ended = Counter(), Counter()
         self.outcomes = Counter()
         self.faults = []
+        self.last_refusal = ""
         self.memory = []
 
     async def run(self):
-        timeout = aiohttp.ClientTimeout(HANG_SECONDS)
-        async with aiohttp.ClientSession(self.server.url, timeout=timeout) as self.http:
+        async with aiohttp.ClientSession(self.server.url) as self.http:
             await asyncio.gather(*(self.client() for _ in range(CLIENTS)))
 
     def measure(self):
@@ -98,9 +100,10 @@ class Soak:
             name = rng.choice(["base", *ADAPTERS])
             reloads_before = self.reloads_ended[name]
             try:
-                while (outcome := await self.send(kind, name, rng)) == 429:
-                    self.outcomes["(retried)", 429] += 1
-                    await asyncio.sleep(rng.uniform(0.05, 0.3))
+                async with asyncio.timeout(HANG_SECONDS):
+                    while (outcome := await self.send(kind, name, rng)) in (429, "copying"):
+                        self.outcomes["(retried)", outcome] += 1
+                        await asyncio.sleep(rng.uniform(0.05, 0.3))
             except (TimeoutError, aiohttp.ClientError) as error:
                 outcome = type(error).__name__
             allowed = (400, 404) if kind.startswith("bad") else (200, "left")
@@ -108,7 +111,7 @@ class Soak:
                 allowed += (404,)
             self.outcomes[kind, outcome] += 1
             if outcome not in allowed:
-                self.faults.append(f"{kind}: {outcome}")
+                self.faults.append(f"{kind}: {outcome}; last refusal: {self.last_refusal}")
 
     async def send(self, kind, name, rng):
         shared = [7] * 32 if rng.random() < 0.3 else []
@@ -158,6 +161,11 @@ class Soak:
             not text.endswith("data: [DONE]\n\n") or 'data: {"error"' in text
         ):
             return f"a broken stream, ending {text[-200:]!r}"
+        # Files that are swapped again while being read are rightly refused, for the time being.
+        if response.status == 400 and "again once the copy has ended" in text:
+            return "copying"
+        if response.status >= 400:
+            self.last_refusal = text
         return response.status
 
     def swap_files(self, name, rank):
@@ -171,7 +179,6 @@ class Soak:
         served.rename(old)
         staged.rename(served)
         shutil.rmtree(old)
-        self.swaps[name] += 1
 
     async def reload(self, name):
         self.reloads_begun[name] += 1
@@ -180,13 +187,10 @@ class Soak:
             return unloaded
         path = str(self.folder / "served" / name)
         fields = {"lora_name": name, "lora_path": path, "load_inplace": True}
-        while True:
-            swaps = self.swaps[name]
-            loaded = await self.post("/v1/load_lora_adapter", fields)
-            # Files that change under a load are rightly refused, with the advice to try again.
-            if loaded != 400 or self.swaps[name] == swaps:
-                self.reloads_ended[name] += 1
-                return loaded
+        while (loaded := await self.post("/v1/load_lora_adapter", fields)) == "copying":
+            self.outcomes["(retried)", loaded] += 1
+        self.reloads_ended[name] += 1
+        return loaded
 
 
 def check_released(server):
@@ -226,7 +230,7 @@ def soak(folder, total):
         for name in run.processes:
             sizes = [sample[name] for sample in run.memory]
             print(f"{name} MiB after each fifth:", *(f"{size:.1f}" for size in sizes))
-            if sizes[-1] - sizes[1] > GROWTH_MIB:
+            if total >= WARM_UP and sizes[-1] - sizes[1] > GROWTH_MIB:
                 run.faults.append(f"the {name} grew by {sizes[-1] - sizes[1]:.0f} MiB")
 
         pressure = {
