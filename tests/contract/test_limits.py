@@ -37,7 +37,7 @@ async def test_adapters_take_turns_in_one_place(tight, adapter):
     refs = [adapter("plain"), adapter("rslora")]
     alone = [(await tight.ask(adapter=ref)).tokens for ref in refs[::-1]][::-1]
     await tight.idle()
-    answers = await asyncio.gather(*(tight.ask(adapter=ref, max_tokens=60) for ref in refs))
+    answers = await asyncio.gather(*(tight.ask(adapter=ref, max_tokens=120) for ref in refs))
     assert [answer.tokens[:8] for answer in answers] == alone
     assert {answer.summary.adapter_source for answer in answers} == {"device", "host"}
     steps = await tight.events(StepStats)
