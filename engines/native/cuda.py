@@ -34,7 +34,6 @@ def build_backend(
     progress: Callable[[str], None],
     wake: Callable[[], None],
 ) -> tuple[Backend, CudaPool]:
-    torch.set_num_threads(min(4, torch.get_num_threads()))  # for reading adapters
     sizes = bucket_sizes(budgets.max_tokens, _DETERMINISTIC_ROWS if config.deterministic else 1)
     if config.deterministic:
         forbid_split_k()

@@ -25,7 +25,9 @@ class HostPool:
         self._shape = shape
         self._base = base
         self._wake = wake
-        self._readers = ThreadPoolExecutor(READERS, "adapter-reader")
+        # Once OpenMP has more threads than cores, even idle ones, it sleeps between the step's ops.
+        threads = 4 if base.embedding.is_cuda else 1
+        self._readers = ThreadPoolExecutor(READERS, "reader", torch.set_num_threads, (threads,))
 
     def read(self, ref: AdapterRef) -> Future[Packed]:
         future = self._readers.submit(self._read_or_refuse, ref)

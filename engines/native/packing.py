@@ -6,6 +6,7 @@ one row of int32 per module: the rank, then where a, b, gain and bias start, in 
 elements, or 0 for none. So an adapter is named by one offset and can be moved freely.
 """
 
+import math
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -17,7 +18,7 @@ from adapters.adapter import Adapter, LowRank
 from adapters.errors import AdapterError
 from adapters.identity import AdapterInfo
 from adapters.shape import EMBEDDING, FINAL_NORM, HEAD, ModelShape
-from engines.native.weights import Weights
+from engines.native.weights import Linear, Weights
 
 ALIGN = 64
 FIELDS = ("rank", "a", "b", "gain", "bias")
@@ -39,11 +40,11 @@ class Update:
 
 @dataclass(frozen=True, slots=True)
 class Factors:
-    """The low-rank matrices of a `Linear`'s modules, flat and in as few pieces as possible."""
+    """The low-rank matrices of a `Linear`'s modules, stacked."""
 
     ranks: tuple[int, ...]
-    a: list[Tensor]
-    b: list[Tensor]
+    a: Tensor  # [sum of ranks, inputs]
+    b: Tensor  # cut into rows as wide as the greatest common divisor of the modules' widths
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +70,7 @@ class Placed:
     memory: Tensor
     offset: int = 0
     _views: dict[str, Update] = field(default_factory=dict)
-    _factors: dict[tuple[str, ...], Factors | None] = field(default_factory=dict)
+    _factors: dict[Linear, Factors | None] = field(default_factory=dict)
 
     def update(self, module: str) -> Update | None:
         if module not in self._views and (fields := self.packed.layout.get(module)):
@@ -78,25 +79,29 @@ class Placed:
             self._views[module] = Update(**views)
         return self._views.get(module)
 
-    def factors(self, modules: tuple[str, ...]) -> Factors | None:
-        if modules not in self._factors:
-            places = [self.packed.layout.get(module, {}) for module in modules]
-            ranks = tuple(own["a"][1][0] if "a" in own else 0 for own in places)
-            a, b = ([own[name] for own in places if name in own] for name in "ab")
-            self._factors[modules] = Factors(ranks, self._runs(a), self._runs(b)) if a else None
-        return self._factors[modules]
+    def factors(self, linear: Linear) -> Factors | None:
+        if linear not in self._factors:
+            updates = [self.update(module) or Update() for module in linear.modules]
+            ranks = tuple(0 if update.a is None else len(update.a) for update in updates)
+            self._factors[linear] = None
+            if any(ranks):
+                a = _stacked([u.a for u in updates if u.a is not None], linear.weight.shape[1])
+                b = _stacked([u.b for u in updates if u.b is not None], math.gcd(*linear.widths))
+                self._factors[linear] = Factors(ranks, a, b)
+        return self._factors[linear]
 
     def moved(self, offset: int) -> None:
         self.offset = offset
         self._views.clear()
         self._factors.clear()
 
-    def _runs(self, places: list[tuple[int, torch.Size]]) -> list[Tensor]:
-        runs: list[tuple[int, int]] = []
-        for at, size in places:
-            start = runs.pop()[0] if runs and runs[-1][1] == at else at
-            runs.append((start, at + size.numel()))
-        return [self.memory[self.offset + start : self.offset + end] for start, end in runs]
+
+def _stacked(views: list[Tensor], width: int) -> Tensor:
+    """One view of them all if they are adjacent, as they are unless alignment left a gap."""
+    size = sum(view.numel() for view in views)
+    if views[-1].storage_offset() + views[-1].numel() - views[0].storage_offset() == size:
+        return views[0].as_strided((size // width, width), (width, 1))
+    return torch.cat([view.view(-1, width) for view in views])
 
 
 @cache

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from msgspec.structs import replace
 
+from engines.native import cpu
 from engines.native.adapter_cache import AdapterCache, Store
 from engines.native.blocks import PagePool
 from engines.native.budgets import Budgets, plan_budgets
@@ -15,12 +16,9 @@ from engines.native.guides import GuideCompiler
 from engines.native.loop import Loop
 from engines.native.lora_pool import HostPool
 from engines.native.messages import Submit
-from engines.native.model import decode
-from engines.native.ops import plain_sampling
 from engines.native.ops.interface import Context
-from engines.native.ops.plain import PlainOps
 from engines.native.ops.products import lay_out
-from engines.native.runner import Backend, Runner
+from engines.native.runner import Runner
 from engines.native.scheduler import Scheduler
 from engines.native.weights import load_weights
 from engines.protocol import EngineConfig, EngineInfo, Request, Sampling, StartupError
@@ -50,12 +48,7 @@ def build(
 
             backend, store = build_backend(config, model, budgets, weights, context, progress, wake)
         else:
-            ops = PlainOps(model, context, config.deterministic)
-            backend = Backend(
-                lambda x, spans: decode(weights, ops, x, ops.prepare(spans)),
-                plain_sampling.sample,
-                ops.products,
-            )
+            backend = cpu.build_backend(model, weights, context, config.deterministic)
             store = HostPool(model.shape, weights, wake)
         runner = Runner(weights, context, backend, config.unknown_token_ids)
         compiler = GuideCompiler(config, model.shape.vocab, wake)

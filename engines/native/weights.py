@@ -125,8 +125,9 @@ def load_weights(
         head = tensor(f"{HEAD}.weight") if f"{HEAD}.weight" in sources else embedding
         if config.shape.tied and torch.equal(head, embedding):
             head = embedding
-        with ThreadPoolExecutor(8 if device.type == "cuda" else 1) as readers:
-            layers = list(readers.map(layer, range(config.shape.layers)))
+        with ThreadPoolExecutor(8) as readers:  # one thread cannot keep a GPU's link busy
+            each = readers.map if device.type == "cuda" else map
+            layers = list(each(layer, range(config.shape.layers)))
         return Weights(
             embedding,
             layers,

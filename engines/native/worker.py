@@ -78,6 +78,7 @@ def main() -> NoReturn:
     # oneDNN keeps half a megabyte of generated code for each shape of product that it has met.
     for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(cache, "96")
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks for huge pages
     channel = socket.socket(fileno=int(sys.argv[1]))
     channel.setblocking(True)
     inbox = Inbox()
