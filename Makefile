@@ -11,8 +11,10 @@ serve: .venv/serve.stamp
 test: .venv/dev.stamp
 	$(BIN)/pytest $(FLAGS)
 
-# Also needs chromium, haproxy, prometheus and promtool on the PATH.
+# Also needs chromium, haproxy, prometheus, promtool and ip on the PATH, and, for Ray's own network
+# namespace, root or user namespaces.
 test-all: test
+	$(INSTALL) --editable '.[dev,ray]'
 	$(BIN)/pytest -m external $(FLAGS)
 	$(BIN)/python -m tests.trtllm.pins
 

@@ -144,7 +144,7 @@ def run_loraplex(sitting: Sitting) -> None:
     flags = [work / "model", "--max-model-len", 4096, "--kv-cache-memory", options.kv_cache_bytes]
     flags += ["--adapters", work / "r16", "--adapters", work / "mix", "--max-loras", DEVICE_ROOM]
     # The 32 adapters of `ranks` take 4.5 GiB, and the 128 of `churn` 10.
-    flags += ["--adapter-memory", "8GiB", "--adapter-host-memory", "16GiB"]
+    flags += ["--adapter-memory", "5GiB", "--adapter-host-memory", "16GiB"]
     with tempfile.TemporaryDirectory() as cache:
         env, cold = ({"TRITON_CACHE_DIR": cache} if options.cold else {}), options.cold
         for column in sitting.variants:

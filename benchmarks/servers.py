@@ -53,7 +53,7 @@ class Server:
         words = [str(word).replace("{port}", port) for word in command]
         # Absolute, since the server has another working folder.
         inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
-        path = os.pathsep.join(str(Path(entry).resolve()) for entry in (ROOT, *inherited))
+        path = os.pathsep.join(str(Path(entry).resolve()) for entry in (str(ROOT), *inherited))
         with (self.folder / "log").open("wb") as log:
             process = subprocess.Popen(
                 [sys.executable, "-m", "benchmarks.servers", str(self.folder), *words],

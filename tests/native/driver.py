@@ -54,7 +54,7 @@ def random_tokens(count, seed=0, vocab=320):
 class Driver:
     @torch.inference_mode()
     def __init__(self, model, **flags):
-        defaults = {"device": "cpu", "dtype": "float32", "adapter_memory": 2**29}
+        defaults = {"device": "cpu", "dtype": "float32", "adapter_memory": 2**28}
         if flags.get("device") == "cuda":  # so that many engines fit on a card, and start quickly
             defaults |= {"kv_cache_memory": 2**27, "max_num_batched_tokens": 512}
         config = EngineConfig(model=str(model), **defaults | flags)
