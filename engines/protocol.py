@@ -40,7 +40,7 @@ class EngineError(LoraplexError):
 
 
 class EngineConfig(Struct, frozen=True, kw_only=True):
-    """The flags that reach an engine. None asks for its default; it refuses what it cannot honour."""
+    """The flags that reach an engine, which refuses any it cannot honour. None is its default."""
 
     model: str
     """A local folder."""
