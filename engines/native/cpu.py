@@ -1,5 +1,7 @@
 """The CPU's parts: the plain ops, run eagerly."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -16,15 +18,16 @@ def build_backend(
     model: ModelConfig, weights: Weights, context: Context, deterministic: bool
 ) -> Backend:
     ops = PlainOps(model, context, deterministic)
+    onednn: Any = torch.backends.mkldnn
 
     def run(embedded: Tensor, spans: list[Span]) -> Tensor:
         # For a decoding row's tiny products, setting oneDNN up takes longer than torch's own loops.
         # The base weights are in its layout, and go through it regardless.
-        decoding = not deterministic and len(embedded) == len(spans)
-        before, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, not decoding
+        before = onednn.enabled
+        onednn.enabled = deterministic or len(embedded) > len(spans)
         try:
             return decode(weights, ops, embedded, ops.prepare(spans))
         finally:
-            torch.backends.mkldnn.enabled = before
+            onednn.enabled = before
 
     return Backend(run, plain_sampling.sample, ops.products)
