@@ -141,5 +141,5 @@ def test_the_kernels_compile_for_hopper():
     assert report.returncode == 0, report.stderr
     assert {line.split()[0] for line in report.stdout.splitlines()} == {
         *("add_norm", "rotate_and_store", "attend", "swiglu", "shrink", "expand"),
-        *("merge_splits", "find_floors", "draw"),
+        *("adapted_swiglu", "merge_splits", "find_floors", "draw"),
     }
