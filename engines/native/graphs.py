@@ -1,5 +1,6 @@
 """The decoder as CUDA graphs: one for each bucket of rows, with and without LoRA."""
 
+import gc
 from dataclasses import replace
 
 import torch
@@ -23,6 +24,7 @@ class GraphedDecoder:
 
     def capture(self) -> None:
         """The largest comes first, and the rest reuse its memory."""
+        gc.collect()  # freeing another graph during a capture would spoil it
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(priority=-1)
         one_layer = replace(self._weights, layers=self._weights.layers[:1])
         stream.wait_stream(torch.cuda.current_stream())
@@ -31,7 +33,7 @@ class GraphedDecoder:
                 batch.buffer.zero_()
                 decode(one_layer, self._ops, self._rows[: batch.rows], batch)  # compiles and loads
                 graph = self._graphs[batch] = torch.cuda.CUDAGraph()
-                graph.capture_begin(pool)
+                graph.capture_begin(pool, capture_error_mode="thread_local")
                 self._run(batch)
                 graph.capture_end()
         torch.cuda.current_stream().wait_stream(stream)

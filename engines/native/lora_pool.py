@@ -148,5 +148,5 @@ class CudaPool(HostPool):
         torch.cuda.check_error(runtime.cudaHostRegister(data.data_ptr(), data.nbytes, 0))
         weakref.finalize(
             packed, self._readers.submit, lambda: runtime.cudaHostUnregister(data.data_ptr())
-        )
+        ).atexit = False
         return packed

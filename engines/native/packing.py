@@ -6,7 +6,9 @@ one row of int32 per module: the rank, then where a, b, gain and bias start, in 
 elements, or 0 for none. So an adapter is named by one offset and can be moved freely.
 """
 
+import contextlib
 import math
+import mmap
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -137,7 +139,7 @@ def pack(adapter: Adapter, shape: ModelShape, base: Weights) -> Packed:
                 layout[module][name] = end, fields[name].shape
                 end += _aligned(fields[name].numel())
 
-    data = torch.zeros(end, dtype=dtype)
+    data = _zeros(end, dtype)
     table = np.zeros((len(rows), len(FIELDS)), np.int32)
     for module, places in layout.items():
         for name, (at, size) in places.items():
@@ -156,6 +158,14 @@ def pack(adapter: Adapter, shape: ModelShape, base: Weights) -> Packed:
     return Packed(
         adapter.info, data, layout, highest["rank"], highest["gain"] + highest["bias"] > 0
     )
+
+
+def _zeros(size: int, dtype: torch.dtype) -> Tensor:
+    """In pages of its own, which can be locked alone and go back to the system when it is freed."""
+    pages = mmap.mmap(-1, size * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # where the system has no huge pages
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(pages, dtype=dtype)
 
 
 def _aligned(size: int) -> int:

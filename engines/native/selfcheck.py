@@ -126,7 +126,7 @@ def check_bits(weights: Weights, sizes: list[int]) -> None:
             ):
                 raise StartupError(
                     f"--deterministic cannot be honoured: on this card cuBLAS rounds a batch of "
-                    f"{rows} rows differently from one of {len(x)}. Try another --dtype."
+                    f"{rows} rows differently from one of {len(x)}. Try --dtype bfloat16."
                 )
 
 

@@ -10,7 +10,15 @@ SAMPLED = {"temperature": 1.0, "top_p": 0.95, "seeds": (11,), "max_tokens": 70, 
 PROMPT = random_tokens(123)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize(
+    ("device", "dtype"),
+    [
+        ("cpu", "bfloat16"),
+        ("cpu", "float32"),
+        pytest.param("cuda", "bfloat16", marks=pytest.mark.gpu),
+        pytest.param("cuda", "float16", marks=pytest.mark.gpu),
+    ],
+)
 def test_tokens_and_logprobs_are_bit_equal_whatever_shares_the_batch(device, dtype, tmp_path):
     sizes = {"hidden_size": 200, "intermediate_size": 1100, "head_dim": 32, "vocab_size": 323}
     if device == "cuda":
