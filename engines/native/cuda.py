@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -74,8 +75,8 @@ def compile_kernels(weights: Weights, ops: KernelOps, sampler: KernelSampler, vo
     """Run every op on empty batches, in threads: most of a compilation is outside the GIL."""
     layer, like = weights.layers[0], weights.embedding
     kinds = {
-        (batch.lora, batch.tuning.tile_rows, batch.tuning.attention_splits > 1): batch
-        for batch in ops.batches.all()
+        (b.lora, replace(b.tuning, attention_splits=min(b.tuning.attention_splits, 2))): b
+        for b in ops.batches.all()
     }
     x, heads, wide = (
         like.new_zeros(1, linear.weight.shape[1]) for linear in (layer.qkv, layer.out, layer.down)

@@ -22,6 +22,7 @@ from engines.native.packing import table_rows
 from engines.native.weights import Layer, Linear, Norm
 
 _NO_WINDOW = 2**30
+_GATE_BLOCK = 2048
 _DRAW_BLOCK = 2048
 
 
@@ -85,18 +86,15 @@ class KernelOps:
     def gate(self, x: Tensor, linear: Linear, batch: KernelBatch) -> Tensor:
         product, width, tuning = self._product(x, linear, batch), linear.widths[0], batch.tuning
         out = x.new_empty(len(x), width)
-        if batch.lora and tuning.gate_blocks:
-            runs = cdiv(width, tuning.gate_columns * tuning.gate_blocks)
-            fused.adapted_swiglu[runs, batch.lanes()](
-                out, product, *self._tiles(batch), self._rows[linear.modules[0]], tuning.gate_blocks,
-                WIDTH=width, COLUMNS=tuning.gate_columns, ROWS=tuning.tile_rows,
-                STAGES=tuning.gate_stages, num_warps=tuning.gate_warps, maxnreg=tuning.gate_registers or None, **_early(batch),
-            )  # fmt: skip
+        if not batch.lora:
+            fused.swiglu[len(x), cdiv(width, _GATE_BLOCK)](
+                out, product, WIDTH=width, BLOCK=_GATE_BLOCK, **_early(batch)
+            )
             return out
-        fused.swiglu[cdiv(width, tuning.gate_columns), batch.lanes()](
-            out, product, *self._tiles(batch), self._rows[linear.modules[0]],
-            WIDTH=width, COLUMNS=tuning.gate_columns, ROWS=tuning.tile_rows, LORA=batch.lora,
-            num_warps=tuning.gate_warps, maxnreg=tuning.gate_registers or None, num_stages=tuning.expand_stages, **_early(batch),
+        fused.adapted_swiglu[cdiv(width, tuning.gate_columns * tuning.gate_blocks), batch.lanes()](
+            out, product, *self._tiles(batch), self._rows[linear.modules[0]], tuning.gate_blocks,
+            WIDTH=width, COLUMNS=tuning.gate_columns, ROWS=tuning.tile_rows,
+            STAGES=tuning.gate_stages, num_warps=tuning.gate_warps, **_early(batch),
         )  # fmt: skip
         return out
 

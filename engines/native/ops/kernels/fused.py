@@ -39,34 +39,15 @@ def add_norm(
     tl.store(out + at, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * scale, mask)
 
 
-@triton.jit(do_not_specialize=["module"])
-def swiglu(
-    out, product, arena, low, tiles, tile_count, module,
-    WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr, LORA: tl.constexpr,
-    EARLY: tl.constexpr,
-):  # fmt: skip
-    """Grid: (blocks of columns, tiles)."""
+@triton.jit
+def swiglu(out, product, WIDTH: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr):
+    """Grid: (rows, blocks of columns)."""
     follow(EARLY)
-    columns, rows = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, ROWS)[:, None]
-    inside = columns < WIDTH
-    lane, lanes = tl.program_id(1), tl.num_programs(1)
-    for tile in tl.range(lane, tl.load(tile_count), lanes, num_stages=1, disable_licm=True):
-        row, count, adapter, item = record(tiles, tile)
-        mask, first = (rows < count) & inside[None, :], row.to(tl.int64) * WIDTH
-        at = product + 2 * first + (rows * (2 * WIDTH) + columns[None, :])
-        gate, up = tl.load(at, mask), tl.load(at + WIDTH, mask)
-        if LORA:
-            delta0, delta1 = deltas(
-                arena, low, adapter, item, module, WIDTH,
-                0, columns, inside, 1, columns, inside, ROWS,
-            )  # fmt: skip
-            spread = tl.broadcast_to(columns[None, :], (ROWS, COLUMNS))
-            gate = rescaled(gate, arena, adapter, module, spread, mask) + delta0
-            up = rescaled(up, arena, adapter, module + 1, spread, mask) + delta1
-        gate = gate.to(tl.float32)
-        tl.store(
-            out + first + (rows * WIDTH + columns[None, :]), gate * tl.sigmoid(gate) * up, mask
-        )
+    first = tl.program_id(0).to(tl.int64) * WIDTH
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    mask, at = columns < WIDTH, product + 2 * first + columns
+    gate, up = tl.load(at, mask), tl.load(at + WIDTH, mask)
+    tl.store(out + first + columns, _silu(gate.to(tl.float32)) * up, mask)
 
 
 @triton.jit(do_not_specialize=["module", "blocks"])
