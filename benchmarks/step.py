@@ -2,7 +2,7 @@
 
     python -m benchmarks.step [--kernels] [--deterministic] [SETTINGS ...]
 
-Each SETTINGS, such as `tile_rows=32,gate_warps=8`, is a column that overrides fields of
+Each SETTINGS, such as `tile_rows=32,gate_blocks=8`, is a column that overrides fields of
 `engines.native.ops.tuning.Tuning`. The layers are Qwen2.5-7B's, and far exceed the L2 cache.
 """
 

@@ -37,7 +37,6 @@ class KernelOps:
         self._context = context
         self._arena = arena
         self._side = torch.cuda.Stream() if arena.is_cuda else None
-        self._urgent = torch.cuda.Stream(priority=-2) if arena.is_cuda else None
 
     def prepare(self, spans: list[Span]) -> KernelBatch:
         return self.batches.fill(spans)
@@ -56,8 +55,7 @@ class KernelOps:
             self._rows[layer.q_norm.module] if layer.q_norm else 0, cache.shape[2], self._eps,
             HEADS=shape.heads, KV_HEADS=shape.kv_heads, DIM=shape.head_dim,
             BLOCK=max(16, next_power_of_2(shape.head_dim // 2)), ROWS=batch.tuning.tile_rows,
-            NORM=shape.qk_norm, LORA=batch.lora, num_stages=batch.tuning.expand_stages,
-            **_early(batch),
+            NORM=shape.qk_norm, LORA=batch.lora, num_stages=1, **_early(batch),
         )  # fmt: skip
         return queries
 
@@ -67,14 +65,14 @@ class KernelOps:
         block = max(16, next_power_of_2(shape.head_dim))
         # Wide heads leave shared memory for fewer pages in flight.
         stages = tuning.attention_stages if block <= 128 else 1
+        # Not launched early itself: its long programs would crowd onto the few free processors.
         attention.attend[shape.kv_heads, len(tables["attention"]) // 4, tuning.attention_splits](
             out, queries, cache, tables["attention"], tables["counts"][8:], tables["pages"],
             batch.attention_sums, cache.shape[2], layer.window or _NO_WINDOW,
             math.log2(math.e) / math.sqrt(shape.head_dim),
             KV_HEADS=shape.kv_heads, GROUP=shape.heads // shape.kv_heads, DIM=shape.head_dim,
             BLOCK=block, PAGE=self._context.page_size, ROWS=batch.attention_rows,
-            SPLIT=tuning.attention_splits > 1,
-            num_warps=tuning.attention_warps, num_stages=stages, **_early(batch),
+            SPLIT=tuning.attention_splits > 1, EARLY=tuning.early_launch, num_stages=stages,
         )  # fmt: skip
         if tuning.attention_splits > 1:
             attention.merge_splits[len(out) * shape.heads,](
@@ -94,7 +92,7 @@ class KernelOps:
         fused.adapted_swiglu[cdiv(width, tuning.gate_columns * tuning.gate_blocks), batch.lanes()](
             out, product, *self._tiles(batch), self._rows[linear.modules[0]], tuning.gate_blocks,
             WIDTH=width, COLUMNS=tuning.gate_columns, ROWS=tuning.tile_rows,
-            STAGES=tuning.gate_stages, num_warps=tuning.gate_warps, **_early(batch),
+            STAGES=tuning.gate_stages, **_early(batch),
         )  # fmt: skip
         return out
 
@@ -110,20 +108,13 @@ class KernelOps:
         """The base product. Beside it `shrink` runs and, given a `residual`, `expand` too."""
         if not batch.lora:
             return F.linear(x, linear.weight, linear.bias)
-        mode = batch.tuning.side_stream if self._side else 0
-        side = (None, self._urgent, self._side, self._side)[mode]
-        if side:
+        if side := self._side:
             side.wait_stream(torch.cuda.current_stream())
-        if mode > 1:
-            product = F.linear(x, linear.weight, linear.bias)
+        product = F.linear(x, linear.weight, linear.bias)  # first, so that it never waits for room
         with torch.cuda.stream(side) if side else nullcontext():
-            if mode == 3:
-                torch.cuda._sleep(1)
             self._shrink(x, linear, batch)
             if residual is not None:
                 self._expand(residual, linear, batch)
-        if mode <= 1:
-            product = F.linear(x, linear.weight, linear.bias)
         if side:
             torch.cuda.current_stream().wait_stream(side)
         return product
@@ -144,7 +135,7 @@ class KernelOps:
         lora.expand[cdiv(width, 2 * tuning.expand_columns), batch.lanes()](
             residual, *self._tiles(batch), self._rows[linear.modules[0]],
             WIDTH=width, COLUMNS=tuning.expand_columns, ROWS=tuning.tile_rows,
-            num_warps=tuning.expand_warps, num_stages=tuning.expand_stages, **_early(batch),
+            num_stages=1, **_early(batch),
         )  # fmt: skip
 
     def _add_norm(
