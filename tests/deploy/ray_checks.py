@@ -98,16 +98,13 @@ def total(http, sample):
 def test_each_adapter_stays_on_one_replica_and_both_replicas_get_some(http):
     homes = set()
     for name in ("red", "green", "blue"):
-        complete(http, name).raise_for_status()
-
-        def settled(name=name):
-            """Ray's routers hear of a claim a moment after it is made."""
-            answers = [complete(http, model) for model in (name, f"base:{name}") * 6]
-            answers += [complete(http, "base", lora=name)]
-            replicas = {answer.raise_for_status().headers[REPLICA] for answer in answers}
-            return len(replicas) == 1 and replicas
-
-        homes |= eventually(settled)
+        home = complete(http, name).raise_for_status().headers[REPLICA]
+        # Ray's routers hear of a claim a moment later, and asking sooner could make a second one.
+        time.sleep(2)
+        answers = [complete(http, model) for model in (name, f"base:{name}") * 6]
+        answers += [complete(http, "base", lora=name)]
+        assert {answer.raise_for_status().headers[REPLICA] for answer in answers} == {home}
+        homes.add(home)
     assert len(homes) == 2
 
 
