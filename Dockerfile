@@ -36,7 +36,7 @@ CMD ["--help"]
 
 
 FROM python:3.12-slim AS native
-# Triton compiles a small C launcher for its GPU kernels when the server starts.
+# The first start compiles the CPU's kernels, or Triton's launcher for the GPU's.
 # hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends curl gcc libc6-dev \
@@ -49,6 +49,7 @@ USER 10001
 WORKDIR /home/loraplex
 ENV HF_HOME=/cache/huggingface \
     TRITON_CACHE_DIR=/cache/triton \
+    XDG_CACHE_HOME=/cache \
     LORAPLEX_HOST=0.0.0.0
 VOLUME /cache
 EXPOSE 8000

@@ -28,9 +28,16 @@ class Budgets:
 
 
 def plan_budgets(
-    config: EngineConfig, model: ModelConfig, device: torch.device, dtype: torch.dtype
+    config: EngineConfig,
+    model: ModelConfig,
+    device: torch.device,
+    dtype: torch.dtype,
+    stored: torch.dtype,
 ) -> Budgets:
-    """Called before anything is loaded, so that a model that cannot fit fails at once."""
+    """Called before anything is loaded, so that a model that cannot fit fails at once.
+
+    `stored` is the dtype of the matrices that are multiplied, which may be narrower than `dtype`.
+    """
     shape, gpu = model.shape, device.type == "cuda"
     sequences = config.max_num_seqs or (256 if gpu else 64)
     tokens = config.max_num_batched_tokens or (2048 if gpu else 512)
@@ -42,7 +49,9 @@ def plan_budgets(
         )
 
     parameters = sum(math.prod(size) for size in shape.parameters().values())
-    weights = (parameters - (shape.tied and gpu) * shape.vocab * shape.hidden) * dtype.itemsize
+    embedding = shape.vocab * shape.hidden
+    weights = (parameters - embedding) * stored.itemsize
+    weights += 0 if shape.tied and gpu else embedding * dtype.itemsize
     activations = 3 * tokens * (3 * shape.intermediate + 6 * shape.hidden) * dtype.itemsize
     logits = 3 * (sequences + SCORED_ROWS) * shape.vocab * 4
     host = _free_host_memory()

@@ -1,4 +1,4 @@
-"""At start-up: do the kernels agree with their PyTorch ops on this card?"""
+"""At start-up: do the kernels agree with their PyTorch ops on this device?"""
 
 from array import array
 from typing import Any
@@ -10,12 +10,11 @@ from adapters.adapter import Adapter, LowRank
 from adapters.identity import AdapterInfo
 from engines.native.config import ModelConfig
 from engines.native.ops import plain_sampling
-from engines.native.ops.fast import KernelOps
 from engines.native.ops.interface import Context, Draws, Ops, Sampler, Span
 from engines.native.ops.plain import PlainOps
 from engines.native.ops.products import product
 from engines.native.packing import Packed, Placed, pack
-from engines.native.weights import Weights
+from engines.native.weights import Layer, Weights
 from engines.protocol import StartupError
 
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -32,7 +31,7 @@ def trial_adapters(config: ModelConfig, weights: Weights) -> list[Packed]:
         low_rank = {}
         for name, (outputs, inputs) in shape.projections.items():
             module = f"model.layers.0.{name}"
-            norms = weights.weight(module).float().norm(dim=1).cpu()
+            norms = weights.weight(module).float().norm(dim=1).cpu().clamp(min=1e-3)
             low_rank[module] = LowRank(
                 normal(rank, inputs) / inputs**0.5,
                 normal(outputs, rank) / rank**0.5 * norms[:, None],
@@ -65,10 +64,15 @@ def trial_spans(rows: int, adapters: list[Placed], context: Context, most: int) 
 
 
 def check_kernels(
-    config: ModelConfig, weights: Weights, context: Context, fast: KernelOps, spans: list[Span]
+    config: ModelConfig,
+    weights: Weights,
+    context: Context,
+    fast: Ops[Any],
+    spans: list[Span],
+    dense: Weights | None = None,
 ) -> None:
-    """Overwrites the first layer's KV cache."""
-    plain, layer, like = PlainOps(config, context), weights.layers[0], weights.embedding
+    """Overwrites the first layer's KV cache. `dense` is for weights in the kernels' own layout."""
+    plain, like = PlainOps(config, context), weights.embedding
     generator = torch.Generator(like.device).manual_seed(0)
     cache = context.kv[0, :, :, : 64 * context.page_size]
 
@@ -79,7 +83,7 @@ def check_kernels(
     x, heads = normal(rows, shape.hidden), normal(rows, shape.heads * shape.head_dim)
     wide, history = normal(rows, shape.intermediate), normal(*cache.shape)
 
-    def run(ops: Ops[Any]) -> dict[str, Tensor]:
+    def run(ops: Ops[Any], layer: Layer) -> dict[str, Tensor]:
         batch, residual = ops.prepare(spans), x.clone()
         cache.copy_(history)
         return {
@@ -93,8 +97,8 @@ def check_kernels(
             "residual": residual,
         }
 
-    expected = run(plain)
-    for name, found in run(fast).items():
+    expected = run(plain, (dense or weights).layers[0])
+    for name, found in run(fast, weights.layers[0]).items():
         # Row by row, so that one wrong adapter cannot hide among many right rows.
         wanted = expected[name].float().flatten(1)
         error = float(((found.flatten(1) - wanted).norm(dim=1) / wanted.norm(dim=1)).max())
@@ -133,5 +137,5 @@ def check_bits(weights: Weights, sizes: list[int]) -> None:
 def _disagreement(kernel: str, detail: str) -> StartupError:
     return StartupError(
         f"The {kernel} kernel disagrees with PyTorch on this device ({detail}), so answers would "
-        "be wrong. Try the torch and Triton versions in constraints.txt, or use --device cpu."
+        "be wrong. Try the versions in constraints.txt, or another --device or --dtype."
     )

@@ -34,12 +34,18 @@ def build(
 ) -> tuple[Loop, EngineInfo]:
     """`wake` is called, from any thread, when background work has finished."""
     device = _choose_device(config)
-    dtype_name = _choose_dtype(config, model, device)
-    budgets = plan_budgets(config, model, device, DTYPES[dtype_name])
+    if device.type == "cuda":
+        dtype_name, library = _gpu_dtype(config, model), None
+    else:
+        dtype_name, library = cpu.choose(config.dtype, progress)
+    dtype = DTYPES[dtype_name]
+    stored = torch.bfloat16 if library and model.dtype == "bfloat16" else dtype
+    budgets = plan_budgets(config, model, device, dtype, stored)
     store: Store
     try:
         progress(f"Loading the weights in {dtype_name}")
-        weights = load_weights(Path(config.model), model, device, DTYPES[dtype_name], lay_out)
+        layout = library.lay_out if library else lay_out
+        weights = load_weights(Path(config.model), model, device, dtype, layout)
         context = Context.allocate(
             model, weights.embedding, budgets.pages, budgets.page_size, budgets.max_length
         )
@@ -48,7 +54,10 @@ def build(
 
             backend, store = build_backend(config, model, budgets, weights, context, progress, wake)
         else:
-            backend = cpu.build_backend(model, weights, context, config.deterministic)
+            if library:
+                backend = cpu.compiled_backend(model, weights, context, library)
+            else:
+                backend = cpu.plain_backend(model, weights, context, config.deterministic)
             store = HostPool(model.shape, weights, wake)
         runner = Runner(weights, context, backend, config.unknown_token_ids)
         compiler = GuideCompiler(config, model.shape.vocab, wake)
@@ -75,7 +84,7 @@ def build(
         max_num_seqs=budgets.max_sequences,
         max_num_batched_tokens=budgets.max_tokens,
         max_loras=config.max_loras,
-        deterministic=config.deterministic,
+        deterministic=config.deterministic or library is not None,
         weight_bytes=budgets.weight_bytes,
         kv_cache_bytes=budgets.kv_bytes,
         kv_cache_tokens=budgets.pages * budgets.page_size,
@@ -111,10 +120,7 @@ def _choose_device(config: EngineConfig) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
-def _choose_dtype(config: EngineConfig, model: ModelConfig, device: torch.device) -> str:
+def _gpu_dtype(config: EngineConfig, model: ModelConfig) -> str:
     if config.dtype != "auto":
         return config.dtype
-    if device.type == "cuda":
-        return model.dtype if model.dtype in DTYPES else "bfloat16"
-    # Half the bytes to stream, but only where the processor multiplies bfloat16 itself.
-    return "bfloat16" if torch.cpu._is_avx512_bf16_supported() else "float32"
+    return model.dtype if model.dtype in DTYPES else "bfloat16"

@@ -70,6 +70,8 @@ class Weights:
         if module == EMBEDDING:
             return self.embedding
         linear, rows = self._find(module)
+        if linear.weight.dim() == 4:  # the C kernels' panels
+            return linear.weight.permute(0, 2, 3, 1).flatten(0, 2)[rows].float()
         return linear.weight.to_dense()[rows]
 
     def bias(self, module: str) -> Tensor | None:

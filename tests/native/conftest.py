@@ -1,11 +1,23 @@
 import pytest
 
+from engines.native import cpu
+from engines.native.ops.library import UnavailableError
 from tests.native.driver import Driver
 
 
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def plain_ops(monkeypatch):
+    """As on a machine that cannot build the C kernels."""
+
+    def refuse():
+        raise UnavailableError("this test is of the plain ops")
+
+    monkeypatch.setattr(cpu, "for_this_machine", refuse)
 
 
 @pytest.fixture(scope="session")

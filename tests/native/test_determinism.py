@@ -10,16 +10,27 @@ SAMPLED = {"temperature": 1.0, "top_p": 0.95, "seeds": (11,), "max_tokens": 70, 
 PROMPT = random_tokens(123)
 
 
+@pytest.fixture
+def use_fixture(request):
+    return request.getfixturevalue
+
+
 @pytest.mark.parametrize(
     ("device", "dtype"),
     [
         ("cpu", "bfloat16"),
         ("cpu", "float32"),
+        ("cpu, plain ops", "float32"),
         pytest.param("cuda", "bfloat16", marks=pytest.mark.gpu),
         pytest.param("cuda", "float16", marks=pytest.mark.gpu),
     ],
 )
-def test_tokens_and_logprobs_are_bit_equal_whatever_shares_the_batch(device, dtype, tmp_path):
+def test_tokens_and_logprobs_are_bit_equal_whatever_shares_the_batch(
+    device, dtype, tmp_path, use_fixture
+):
+    if device == "cpu, plain ops":
+        device = "cpu"
+        use_fixture("plain_ops")
     sizes = {"hidden_size": 200, "intermediate_size": 1100, "head_dim": 32, "vocab_size": 323}
     if device == "cuda":
         sizes |= {
