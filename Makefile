@@ -9,7 +9,7 @@ serve: .venv/serve.stamp
 	$(BIN)/loraplex serve $(MODEL) --adapters examples/adapters $(FLAGS)
 
 test: .venv/dev.stamp
-	$(BIN)/pytest $(FLAGS)
+	$(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist loadfile $(FLAGS)
 
 # Also needs chromium, haproxy, prometheus, promtool and ip on the PATH, and, for Ray's own network
 # namespace, root or user namespaces.

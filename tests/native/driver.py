@@ -1,6 +1,8 @@
 """The native engine's loop in this process, so that a test can afford an engine of its own."""
 
 import itertools
+import os
+import shutil
 import threading
 from dataclasses import dataclass, field
 
@@ -11,6 +13,10 @@ from engines.native.config import read_config
 from engines.native.messages import Submit
 from engines.native.startup import build
 from engines.protocol import EngineConfig, PromptTokens, Request, Sampling, StepStats
+
+HAS_C_KERNELS = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") and bool(
+    shutil.which(os.environ.get("CC") or "gcc")
+)
 
 
 @dataclass

@@ -1,7 +1,5 @@
 """The C kernels against the PyTorch ops, and the engine on a machine that cannot build them."""
 
-import os
-import shutil
 from array import array
 
 import pytest
@@ -16,15 +14,11 @@ from engines.native.ops.library import Library, UnavailableError
 from engines.native.packing import Placed
 from engines.native.weights import load_weights
 from engines.protocol import StartupError
-from tests.native.driver import Driver, random_tokens
+from tests.native.driver import HAS_C_KERNELS, Driver, random_tokens
 from tests.support.models import make_adapter, make_model
 from tests.support.oracle import Oracle
 
-CAPABILITY = torch.backends.cpu.get_cpu_capability()
-pytestmark = pytest.mark.skipif(
-    CAPABILITY not in ("AVX2", "AVX512") or not shutil.which(os.environ.get("CC") or "gcc"),
-    reason="needs gcc and AVX2",
-)
+pytestmark = pytest.mark.skipif(not HAS_C_KERNELS, reason="needs gcc and AVX2")
 
 SHAPES = {
     "deep products": ("qwen2", {"hidden_size": 256, "intermediate_size": 1540}),
@@ -54,7 +48,7 @@ BATCHES = [  # (adapter index or None, first position, rows)
 
 @pytest.fixture(scope="module", params=[8, 16], ids="{} lanes".format)
 def library(request):
-    native = request.param == 16 and CAPABILITY == "AVX512"
+    native = request.param == 16 and torch.backends.cpu.get_cpu_capability() == "AVX512"
     return Library(request.param, "-mavx512f" if native else "-mavx2")
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.native.driver import Driver, random_tokens, request
+from tests.native.driver import HAS_C_KERNELS, Driver, random_tokens, request
 from tests.support.models import make_adapter, make_model
 from tests.support.oracle import Oracle
 
@@ -28,6 +28,7 @@ def use_fixture(request):
 def test_tokens_and_logprobs_are_bit_equal_whatever_shares_the_batch(
     device, dtype, tmp_path, use_fixture
 ):
+    needs_flag = not (HAS_C_KERNELS and (device, dtype) == ("cpu", "float32"))
     if device == "cpu, plain ops":
         device = "cpu"
         use_fixture("plain_ops")
@@ -43,7 +44,7 @@ def test_tokens_and_logprobs_are_bit_equal_whatever_shares_the_batch(
     targets = ["q_proj", "v_proj", "up_proj", "down_proj", "lm_head"]
     own = make_adapter(model, tmp_path / "own", r=20, target_modules=targets, strength=0.02)
     others = [None, *(make_adapter(model, tmp_path / str(r), seed=r, r=r) for r in (3, 8, 40))]
-    flags = {"device": device, "dtype": dtype, "deterministic": True}
+    flags = {"device": device, "dtype": dtype, "deterministic": needs_flag}
     subjects = [request(PROMPT, own, **SAMPLED), request(PROMPT, **SAMPLED)]
     crowd = [
         request(random_tokens(1 + 5 * i % 67, seed=i), others[i % 4], max_tokens=1 + i)

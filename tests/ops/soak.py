@@ -213,7 +213,7 @@ def prepare(folder):
 
 def soak(folder, total):
     """Print a report, and return what went wrong."""
-    with Server(prepare(folder), "--adapters", folder / "served", *FLAGS) as server:
+    with Server(prepare(folder), "--adapters", folder / "served", *FLAGS, fresh=True) as server:
 
         def canary():
             return complete(server, "base", 32, temperature=0).json()["choices"][0]["text"]

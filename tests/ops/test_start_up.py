@@ -66,7 +66,7 @@ def test_while_starting_it_is_alive_but_not_ready_and_sigterm_ends_it_cleanly(ti
         except httpx.ConnectError:
             return None
 
-    server = Server(tiny_model)
+    server = Server(tiny_model, fresh=True)
     try:
         first = eventually(health, 120)
         assert (first.status_code, first.json()) == (503, {"status": "starting"})

@@ -12,6 +12,8 @@ import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.forked import Forked
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -22,24 +24,29 @@ def free_port():
 
 
 class Server:
-    """Serves `model` as `base`, in float32 on the CPU unless `flags` say otherwise."""
+    """Serves `model` as `base`, in float32 on the CPU unless `flags` say otherwise.
 
-    def __init__(self, model, *flags, api_key=None, env=None, port=None):
+    With `env` or `fresh` it runs in a new interpreter, which takes longer than a fork.
+    """
+
+    def __init__(self, model, *flags, api_key=None, env=None, port=None, fresh=False):
         self.port = port or free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
-        command = [sys.executable, "-m", "app", "serve", model, "--port", self.port]
-        command += ["--served-model-name", "base", "--device", "cpu", "--dtype", "float32"]
-        command += ["--drain-delay", 0, *(["--api-key", api_key] if api_key else []), *flags]
+        words = ["serve", model, "--port", self.port]
+        words += ["--served-model-name", "base", "--device", "cpu", "--dtype", "float32"]
+        words += ["--drain-delay", 0, *(["--api-key", api_key] if api_key else []), *flags]
+        arguments = [str(word) for word in words]
+        variables = os.environ | {"OMP_NUM_THREADS": "1"} | (env or {})
         with self._log.open("wb") as log:
-            self.process = subprocess.Popen(
-                [str(word) for word in command],
-                cwd=ROOT,
-                env=os.environ | {"OMP_NUM_THREADS": "1"} | (env or {}),
-                stdout=log,
-                stderr=log,
-            )
+            if env is None and not fresh:
+                self.process = Forked(arguments, ROOT, variables, self._log)
+            else:
+                command = [sys.executable, "-m", "app", *arguments]
+                self.process = subprocess.Popen(
+                    command, cwd=ROOT, env=variables, stdout=log, stderr=log
+                )
         headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self.http = httpx.Client(base_url=self.url, headers=headers, timeout=120)
         self.openai = openai.OpenAI(

@@ -1,4 +1,4 @@
-"""What a set of ops provides. The plain one is the CPU engine, and the kernels' oracle."""
+"""What a set of ops provides. The plain one runs anywhere, and is the kernels' oracle."""
 
 from array import array
 from collections.abc import Callable
