@@ -36,8 +36,9 @@ class UnavailableError(Exception):
 class Library:
     def __init__(self, lanes: int, target: str) -> None:
         self.lanes = lanes
-        command = [os.environ.get("CC") or "gcc", "-O2", "-shared", "-fPIC", "-fopenmp", "-mfma"]
-        command += [target, "-ffp-contract=off", "-fno-math-errno", "-ftree-vectorize"]
+        command = os.environ.get("CC", "").split() or ["gcc"]
+        command += ["-O2", "-shared", "-fPIC", "-fopenmp", "-mfma", target]
+        command += ["-ffp-contract=off", "-fno-math-errno", "-ftree-vectorize"]
         command += [f"-DLANES={lanes}", f"-DALIGN={ALIGN}", f"-DLORA_ROWS={LORA_ROWS}"]
         try:
             self.kernels = _cached(command)
