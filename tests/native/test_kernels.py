@@ -59,7 +59,7 @@ class Bench:
             kv_heads=self.config.shape.kv_heads,
             deterministic=False,
             hopper=GPU and torch.cuda.get_device_capability() >= (9, 0),
-            wide=dtype == torch.float32,
+            wide=GPU and dtype == torch.float32,  # small tiles only slow the interpreter
         )
         batches = Batches(
             self.config.shape,

@@ -16,6 +16,7 @@ ROOT = Path(__file__).parents[2]
 PINS = Path(__file__).with_name("pins-1.2.1.txt")
 FOLDER = ROOT / ".venv-pins"
 TESTS = ["tests/api", "tests/adapters", "tests/ops", "tests/contract", "tests/trtllm"]
+PARALLEL = ["--numprocesses", "logical", "--maxprocesses", "4", "--dist", "loadfile"]
 
 
 def prepare():
@@ -33,4 +34,5 @@ def prepare():
 
 
 if __name__ == "__main__":
-    sys.exit(subprocess.call([prepare(), "-m", "pytest", *(sys.argv[1:] or TESTS)], cwd=ROOT))
+    arguments = sys.argv[1:] or PARALLEL + TESTS
+    sys.exit(subprocess.call([prepare(), "-m", "pytest", *arguments], cwd=ROOT))
