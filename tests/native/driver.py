@@ -1,7 +1,6 @@
 """The native engine's loop in this process, so that a test can afford an engine of its own."""
 
 import itertools
-import os
 import shutil
 import threading
 from dataclasses import dataclass, field
@@ -11,11 +10,12 @@ import torch
 from adapters.folder import ref_of
 from engines.native.config import read_config
 from engines.native.messages import Submit
+from engines.native.ops.library import compiler
 from engines.native.startup import build
 from engines.protocol import EngineConfig, PromptTokens, Request, Sampling, StepStats
 
 HAS_C_KERNELS = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") and bool(
-    shutil.which(os.environ.get("CC") or "gcc")
+    shutil.which(compiler()[0])
 )
 
 

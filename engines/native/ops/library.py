@@ -36,8 +36,7 @@ class UnavailableError(Exception):
 class Library:
     def __init__(self, lanes: int, target: str) -> None:
         self.lanes = lanes
-        command = os.environ.get("CC", "").split() or ["gcc"]
-        command += ["-O2", "-shared", "-fPIC", "-fopenmp", "-mfma", target]
+        command = [*compiler(), "-O2", "-shared", "-fPIC", "-fopenmp", "-mfma", target]
         command += ["-ffp-contract=off", "-fno-math-errno", "-ftree-vectorize"]
         command += [f"-DLANES={lanes}", f"-DALIGN={ALIGN}", f"-DLORA_ROWS={LORA_ROWS}"]
         try:
@@ -60,6 +59,10 @@ class Library:
         padded = torch.nn.functional.pad(narrow if paired else weight, (0, 0, 0, padding))
         panels: Tensor = padded.unflatten(0, (-1, 2, self.lanes)).permute(0, 3, 1, 2)
         return panels.mT.contiguous().mT if paired else panels.contiguous()
+
+
+def compiler() -> list[str]:
+    return os.environ.get("CC", "").split() or ["gcc"]
 
 
 def for_this_machine() -> Library:
