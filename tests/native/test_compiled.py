@@ -1,7 +1,5 @@
 """The C kernels against the PyTorch ops, and the engine on a machine that cannot build them."""
 
-from array import array
-
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -9,12 +7,13 @@ from safetensors.torch import load_file, save_file
 from engines.native import cpu, selfcheck
 from engines.native.config import read_config
 from engines.native.ops.compiled import CompiledOps
-from engines.native.ops.interface import Context, Span
+from engines.native.ops.interface import Context
 from engines.native.ops.library import Library, UnavailableError
 from engines.native.packing import Placed
 from engines.native.weights import load_weights
 from engines.protocol import StartupError
 from tests.native.driver import HAS_C_KERNELS, Driver, random_tokens
+from tests.native.spans import PAGES, on_shuffled_pages
 from tests.support.models import make_adapter, make_model
 from tests.support.oracle import Oracle
 
@@ -76,20 +75,11 @@ def test_each_kernel_matches_its_op(library, shape, stored, tmp_path):
         for lay_out in (torch.clone, library.lay_out)
     )
     assert {linear.weight.dtype for linear in weights.layers[0].linears} == {stored}
-    context = Context.allocate(config, weights.embedding, 64, 16, 512)
+    context = Context.allocate(config, weights.embedding, PAGES, 16, 512)
     ops = CompiledOps(config, context, library)
     adapters = [Placed(trial, trial.data) for trial in selfcheck.trial_adapters(config, weights)]
     for batch in BATCHES:
-        pages = iter(torch.randperm(64, generator=torch.Generator().manual_seed(0)).tolist())
-        spans = [
-            Span(
-                start,
-                count,
-                array("i", [next(pages) for _ in range(-(-(start + count) // 16))]),
-                None if adapter is None else adapters[adapter],
-            )
-            for adapter, start, count in batch
-        ]
+        spans = on_shuffled_pages(batch, adapters, context.page_size)
         selfcheck.check_kernels(config, weights, context, ops, spans, plain)
     x = torch.randn(7, config.shape.hidden)
     torch.testing.assert_close(ops.products.logits(x, weights.head, []), x @ plain.head.weight.T)

@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from array import array
 from dataclasses import replace
 from functools import partial
 
@@ -15,11 +14,12 @@ from engines.native.config import read_config
 from engines.native.lora_pool import Arena
 from engines.native.ops import kernel_batch
 from engines.native.ops.fast import KernelOps, KernelSampler
-from engines.native.ops.interface import Context, Span
+from engines.native.ops.interface import Context
 from engines.native.ops.kernel_batch import Batches, bucket_sizes
 from engines.native.ops.tuning import tune
 from engines.native.weights import load_weights
 from engines.protocol import StartupError
+from tests.native.spans import PAGES, on_shuffled_pages
 from tests.support.models import make_model
 from tests.support.server import ROOT
 
@@ -49,7 +49,7 @@ class Bench:
         family, config = SHAPES[shape]
         self.config = read_config(str(make_model(folder, family, **config)))
         self.weights = load_weights(folder, self.config, DEVICE, dtype, lambda weight: weight)
-        self.context = Context.allocate(self.config, self.weights.embedding, 64, 64, 1024)
+        self.context = Context.allocate(self.config, self.weights.embedding, PAGES, 64, 1024)
         self.arena = Arena(self.config.shape, self.weights.embedding, 2**22)
         self.adapters = list(
             map(self.arena.put, selfcheck.trial_adapters(self.config, self.weights))
@@ -72,16 +72,7 @@ class Bench:
 
     def check(self, *spans):
         """Each is (adapter index or None, first position, rows)."""
-        pages = iter(torch.randperm(64, generator=torch.Generator().manual_seed(0)).tolist())
-        spans = [
-            Span(
-                start,
-                count,
-                array("i", [next(pages) for _ in range(-(-(start + count) // 64))]),
-                None if adapter is None else self.adapters[adapter],
-            )
-            for adapter, start, count in spans
-        ]
+        spans = on_shuffled_pages(spans, self.adapters, self.context.page_size)
         selfcheck.check_kernels(self.config, self.weights, self.context, self.ops, spans)
 
 
