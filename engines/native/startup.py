@@ -2,12 +2,13 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
 from msgspec.structs import replace
 
-from engines.native import cpu
+from engines.native import cpu, layouts
 from engines.native.adapter_cache import AdapterCache, Store
 from engines.native.blocks import PagePool
 from engines.native.budgets import Budgets, plan_budgets
@@ -17,7 +18,6 @@ from engines.native.loop import Loop
 from engines.native.lora_pool import HostPool
 from engines.native.messages import Submit
 from engines.native.ops.interface import Context
-from engines.native.ops.products import lay_out
 from engines.native.runner import Runner
 from engines.native.scheduler import Scheduler
 from engines.native.weights import load_weights
@@ -44,7 +44,7 @@ def build(
     store: Store
     try:
         progress(f"Loading the weights in {dtype_name}")
-        layout = library.lay_out if library else lay_out
+        layout = partial(layouts.in_panels, lanes=library.lanes) if library else layouts.for_torch
         weights = load_weights(Path(config.model), model, device, dtype, layout)
         context = Context.allocate(
             model, weights.embedding, budgets.pages, budgets.page_size, budgets.max_length

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from adapters.shape import EMBEDDING, FINAL_NORM, HEAD, ModelShape
 from engines.native.config import ModelConfig
+from engines.native.layouts import read_rows
 from engines.protocol import StartupError
 
 SITES = {
@@ -28,7 +29,7 @@ SITES = {
 class Linear:
     """One or more modules that share an input, stacked along their outputs."""
 
-    weight: Tensor  # [outputs, inputs], in whatever layout the device multiplies fastest
+    weight: Tensor  # [outputs, inputs], or as layouts.py reorders it
     bias: Tensor | None
     modules: tuple[str, ...]
     widths: tuple[int, ...]
@@ -70,9 +71,7 @@ class Weights:
         if module == EMBEDDING:
             return self.embedding
         linear, rows = self._find(module)
-        if linear.weight.dim() == 4:  # the C kernels' panels
-            return linear.weight.permute(0, 2, 3, 1).flatten(0, 2)[rows].float()
-        return linear.weight.to_dense()[rows]
+        return read_rows(linear.weight, rows)
 
     def bias(self, module: str) -> Tensor | None:
         linear, rows = self._find(module)

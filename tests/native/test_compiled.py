@@ -6,6 +6,7 @@ from safetensors.torch import load_file, save_file
 
 from engines.native import cpu, selfcheck
 from engines.native.config import read_config
+from engines.native.layouts import in_panels
 from engines.native.ops.compiled import CompiledOps
 from engines.native.ops.interface import Context
 from engines.native.ops.library import Library, UnavailableError
@@ -72,7 +73,7 @@ def test_each_kernel_matches_its_op(library, shape, stored, tmp_path):
     edit_weights(tmp_path, lambda _, weight: weight.to(stored))
     plain, weights = (
         load_weights(tmp_path, config, torch.device("cpu"), torch.float32, lay_out)
-        for lay_out in (torch.clone, library.lay_out)
+        for lay_out in (torch.clone, lambda weight: in_panels(weight, library.lanes))
     )
     assert {linear.weight.dtype for linear in weights.layers[0].linears} == {stored}
     context = Context.allocate(config, weights.embedding, PAGES, 16, 512)

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from engines.native.config import ModelConfig
-from engines.native.ops.interface import Context, Group, Span, group_rows
+from engines.native.ops.interface import Context, Span, group_rows
 from engines.native.ops.library import LORA_ROWS, Library
 from engines.native.ops.products import Products
 from engines.native.ops.tables import Tables
-from engines.native.packing import Update, table_rows
+from engines.native.packing import table_rows
 from engines.native.weights import Layer, Linear, Norm
 
 _NO_WINDOW = 2**40
@@ -51,32 +51,19 @@ class CompiledProducts(Products):
             *self._arguments[linear][1], module,
         )  # fmt: skip
 
-    def logits(self, x: Tensor, head: Linear, groups: list[Group]) -> Tensor:
-        x, y = x.contiguous(), x.new_empty(len(x), head.widths[0])
-        self.into(y, x, head, array("q"), 0)
-        for group in groups:
-            if update := group.adapter and group.adapter.update(head.modules[0]):
-                self._adapt(y[group.start : group.end], x[group.start : group.end], update)
+    def _base_logits(self, x: Tensor, head: Linear) -> Tensor:
+        y = x.new_empty(len(x), head.widths[0])
+        self.into(y, x.contiguous(), head, array("q"), 0)
         return y
 
-    def _adapt(self, y: Tensor, x: Tensor, update: Update) -> None:
-        if update.weight is not None:
-            y.copy_(self._project(x, update.weight))
-        self._expand(y, None if update.a is None else self._project(x, update.a), update)
-
-    def _project(self, x: Tensor, weight: Tensor) -> Tensor:
-        y = x.new_empty(len(x), len(weight))
+    def _project(self, x: Tensor, weight: Tensor, wide: bool = False) -> Tensor:
+        x, y = x.contiguous(), x.new_empty(len(x), len(weight))
         self._kernels.project(y.data_ptr(), x.data_ptr(), weight.data_ptr(), *x.shape, len(weight))
         return y
 
-    def _expand(self, y: Tensor, low: Tensor | None, update: Update) -> None:
-        if update.gain is not None:
-            y *= update.gain
-        if low is not None and (b := update.b) is not None:
-            low = low.contiguous()
-            self._kernels.expand(y.data_ptr(), low.data_ptr(), b.data_ptr(), len(y), *b.shape)
-        if update.bias is not None:
-            y += update.bias
+    def _add_product(self, y: Tensor, low: Tensor, b: Tensor) -> None:
+        low = low.contiguous()
+        self._kernels.expand(y.data_ptr(), low.data_ptr(), b.data_ptr(), len(y), *b.shape)
 
 
 class CompiledOps:

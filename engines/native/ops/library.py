@@ -10,7 +10,6 @@ from hashlib import blake2b
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from engines.native.packing import ALIGN
 
@@ -50,15 +49,6 @@ class Library:
         for name, signature in _SIGNATURES.items():
             function = getattr(self.kernels, name)
             function.argtypes, function.restype = [_TYPES[code] for code in signature], None
-
-    def lay_out(self, weight: Tensor) -> Tensor:
-        """As `[panels, inputs, 2, lanes]`, and in bfloat16 if that loses nothing."""
-        narrow = weight.bfloat16()
-        paired = torch.equal(narrow.float(), weight)
-        padding = -len(weight) % (2 * self.lanes)
-        padded = torch.nn.functional.pad(narrow if paired else weight, (0, 0, 0, padding))
-        panels: Tensor = padded.unflatten(0, (-1, 2, self.lanes)).permute(0, 3, 1, 2)
-        return panels.mT.contiguous().mT if paired else panels.contiguous()
 
 
 def compiler() -> list[str]:

@@ -13,22 +13,6 @@ from engines.native.packing import Update
 from engines.native.weights import Linear
 
 
-def lay_out(weight: Tensor) -> Tensor:
-    """On the CPU, oneDNN's blocked layout: with few rows it is several times faster."""
-    if weight.is_cuda or not onednn_supports(weight.dtype):
-        return weight
-    packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, 16)
-    return packed
-
-
-def onednn_supports(dtype: torch.dtype) -> bool:
-    if not torch.backends.mkldnn.is_available():
-        return False
-    if dtype == torch.bfloat16:
-        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
-    return dtype == torch.float32
-
-
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if weight.is_mkldnn:
         y: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
@@ -98,7 +82,7 @@ class Products:
         return y
 
     def logits(self, x: Tensor, head: Linear, groups: list[Group]) -> Tensor:
-        y = self._by_blocks(lambda rows: wide_product(rows, head.weight), x)
+        y = self._base_logits(x, head)
         for group in groups:
             if update := group.adapter and group.adapter.update(head.modules[0]):
                 self._adapt(y[group.start : group.end], x[group.start : group.end], update)
@@ -115,21 +99,31 @@ class Products:
         return y
 
     def _adapt(self, y: Tensor, x: Tensor, update: Update) -> None:
-        weight, a = update.weight, update.a
-        if weight is not None:
-            y.copy_(self._by_blocks(lambda rows: wide_product(rows, weight), x))
-        self._expand(y, None if a is None else self._by_blocks(lambda r: F.linear(r, a), x), update)
+        if update.weight is not None:
+            y.copy_(self._project(x, update.weight, wide=True))
+        self._expand(y, None if update.a is None else self._project(x, update.a), update)
 
     def _expand(self, y: Tensor, low: Tensor | None, update: Update) -> None:
         if update.gain is not None:
             y *= update.gain
-        if low is not None and (b := update.b) is not None:
-            if self._block is None and y.dtype == b.dtype:
-                y.addmm_(low, b)
-            else:
-                y += self._by_blocks(lambda rows: rows @ b, low)
+        if low is not None and update.b is not None:
+            self._add_product(y, low, update.b)
         if update.bias is not None:
             y += update.bias
+
+    def _base_logits(self, x: Tensor, head: Linear) -> Tensor:
+        return self._project(x, head.weight, wide=True)
+
+    def _project(self, x: Tensor, weight: Tensor, wide: bool = False) -> Tensor:
+        """`x @ weight.T`; with `wide`, in float32."""
+        multiply = wide_product if wide else product
+        return self._by_blocks(lambda rows: multiply(rows, weight), x)
+
+    def _add_product(self, y: Tensor, low: Tensor, b: Tensor) -> None:
+        if self._block is None and y.dtype == b.dtype:
+            y.addmm_(low, b)
+        else:
+            y += self._by_blocks(lambda rows: rows @ b, low)
 
     def _by_blocks(self, multiply: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         if self._block is None:
