@@ -1,12 +1,16 @@
 """The GPU's parts: kernels checked against PyTorch, captured in graphs, over an adapter arena."""
 
 import os
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
+from triton.runtime import driver
 
 from engines.native import selfcheck
 from engines.native.budgets import Budgets
@@ -94,8 +98,29 @@ def compile_kernels(weights: Weights, ops: KernelOps, sampler: KernelSampler, vo
             partial(ops.add_norm, wide, layer.down, x, layer.mlp_norm, batch),
         ]
     ops.norm(x, layer.mlp_norm, batch)  # the first launch sets Triton up, which is not thread-safe
-    with ThreadPoolExecutor(min(12, len(os.sched_getaffinity(0)))) as threads:
+    workers = min(12, len(os.sched_getaffinity(0)))
+    with launchers_in_turn(driver.active), ThreadPoolExecutor(workers) as threads:
         list(threads.map(torch.inference_mode()(lambda call: call()), calls))
+
+
+@contextmanager
+def launchers_in_turn(active: Any) -> Iterator[None]:
+    """Triton 3.6 builds a C module to launch each kernel, and gives them all one name.
+
+    Python loads a module that it has seen before into the last module of that name, so a thread
+    could be left with another kernel's launcher.
+    """
+    make, lock = active.launcher_cls, threading.Lock()
+
+    def make_alone(*arguments: Any) -> Any:
+        with lock:
+            return make(*arguments)
+
+    active.launcher_cls = make_alone
+    try:
+        yield
+    finally:
+        active.launcher_cls = make
 
 
 def forbid_split_k() -> None:

@@ -225,7 +225,9 @@ def test_changing_adapters_needs_the_admin_key(live, server, verb):
     assert "--admin-key" in refusal(server.http.post(route, json=fields), 403)
 
 
-@pytest.mark.parametrize("name", ["", "a,b", "base", "two\nlines", "x" * 256, 7])
+@pytest.mark.parametrize(
+    "name", ["", "a,b", "base", "two\nlines", pytest.param("x" * 256, id="long"), 7]
+)
 def test_the_load_route_refuses_unusable_names(live, folder, versions, name):
     assert "name" in refusal(admin(live, "load", name, put(versions[0], folder)))
 
