@@ -38,7 +38,7 @@ def test_kernels_that_threads_load_from_disk_each_get_their_own_launcher(tmp_pat
             monkeypatch.setattr(kernel, "device_caches", defaultdict(kernel.create_binder))
         with torch.inference_mode():
             compile_kernels(bench.weights, bench.ops, KernelSampler(), bench.config.shape.vocab)
-        bench.check((None, 63, 1), (0, 64, 1), (1, 130, 3))
+    bench.check((None, 63, 1), (0, 64, 1), (1, 130, 3))  # last: compiling needs empty batches
 
 
 def test_a_server_answers_concurrent_clients_as_peft_does(tiny_model, tiny_adapters):
