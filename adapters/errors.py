@@ -14,3 +14,10 @@ class AdapterError(LoraplexError):
 
 class AdapterChangedError(AdapterError):
     """The files are no longer the version that was asked for; look the name up again."""
+
+
+class AdapterUnavailableError(AdapterError):
+    """The server could not read the adapter just now, through no fault of its files.
+
+    It is never remembered against the adapter, and the client may retry.
+    """

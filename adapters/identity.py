@@ -29,3 +29,5 @@ class AdapterInfo(Struct, frozen=True):
     """The distinct ranks are listed in ascending order."""
     tower_tensors: int = 0
     """This many tensors were left out, because text never passes through their modules."""
+    content_hash: str = ""
+    """This is a cryptographic hash of what `digest` covers. Caches are keyed on it."""

@@ -101,6 +101,9 @@ class Settings(BaseSettings):
     max_loras: int | None = _flag(
         None, "Adapters", "N", "Most adapters on the device. Default: all that fit.", gt=0
     )
+    adapter_read_timeout: float = _flag(
+        60.0, "Adapters", "SECONDS", "A read that takes longer is a 503 for its requests.", gt=0
+    )
 
     max_model_len: int | None = _flag(
         None, "Batching", "N", "Most tokens in a prompt and its completion together.", gt=1

@@ -75,6 +75,8 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     """These values replace those in the model's config.json."""
     tokenizer: str | None = None
     """The local folder of the tokenizer, if that is not the model's folder."""
+    adapter_read_timeout: float = 60.0
+    """A read that takes longer fails its requests with `AdapterUnavailableError`."""
 
 
 class EngineInfo(Struct, frozen=True, kw_only=True):
@@ -155,6 +157,8 @@ class Request(Struct, frozen=True, kw_only=True):
     sampling: Sampling
     adapter: AdapterRef | None = None
     cache_salt: str | None = None
+    tenant: str = ""
+    """A busy engine is shared between tenants first, then between adapters, then requests."""
 
 
 class Logprobs(Struct, frozen=True, array_like=True):
@@ -201,6 +205,8 @@ class StepStats(Struct, frozen=True, kw_only=True, tag=True):
     """This counts requests by adapter name, with '' for the base model. It is None if unknown."""
     blocked: tuple[Limit, ...] = ()
     """These limits kept some request out of this pass."""
+    preempted: int = 0
+    """This many sequences gave up their KV pages, and will be recomputed."""
 
 
 class PromptTokens(Struct, frozen=True, tag=True):

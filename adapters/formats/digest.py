@@ -1,5 +1,6 @@
 """This module assembles checked tensors into an `Adapter`, and computes its digest."""
 
+import hashlib
 import struct
 from collections.abc import Iterator, Mapping
 from operator import itemgetter
@@ -21,17 +22,27 @@ def make_adapter(
     token_rows: Mapping[str, TokenRows],
     tower_tensors: int = 0,
 ) -> Adapter:
-    digest = xxhash.xxh3_64()
+    digest, content_hash = xxhash.xxh3_64(), hashlib.sha256()
+    for piece in _hashed_pieces(low_rank, replaced, token_rows):
+        digest.update(piece)
+        content_hash.update(piece)
+    ranks = tuple(sorted({update.rank for update in low_rank.values()}))
+    info = AdapterInfo(format, digest.hexdigest(), ranks, tower_tensors, content_hash.hexdigest())
+    return Adapter(info, low_rank, replaced, token_rows)
+
+
+def _hashed_pieces(
+    low_rank: Mapping[str, LowRank],
+    replaced: Mapping[str, Tensor],
+    token_rows: Mapping[str, TokenRows],
+) -> Iterator[bytes | memoryview]:
     for module in sorted(low_rank, key=_hashed_name):
         # The scale is hashed as float32, which is how it is applied, because alpha / r may differ
         # in the last bit of a float64 once it has been written and read again.
-        digest.update(struct.pack("<f", low_rank[module].scale))
+        yield struct.pack("<f", low_rank[module].scale)
     for name, tensor in sorted(_tensors(low_rank, replaced, token_rows), key=itemgetter(0)):
-        digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
-        digest.update(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
-    ranks = tuple(sorted({update.rank for update in low_rank.values()}))
-    info = AdapterInfo(format, digest.hexdigest(), ranks, tower_tensors)
-    return Adapter(info, low_rank, replaced, token_rows)
+        yield f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode()
+        yield tensor.contiguous().view(-1).view(torch.uint8).numpy().data
 
 
 def count_bytes(adapter: Adapter) -> int:

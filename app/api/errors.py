@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-from adapters.errors import AdapterError, LoraplexError
+from adapters.errors import AdapterError, AdapterUnavailableError, LoraplexError
 from app.errors import ApiError
 from engines.protocol import EngineError, InvalidRequestError
 
@@ -50,6 +50,9 @@ def as_api_error(error: Exception) -> ApiError:
     match error:
         case ApiError():
             return error
+        case AdapterUnavailableError():
+            retry = {"Retry-After": "1"}
+            return ApiError(str(error), status=503, code="adapter_unavailable", headers=retry)
         case AdapterError():
             return ApiError(str(error), param="model", code="invalid_adapter")
         case InvalidRequestError():

@@ -6,7 +6,7 @@ It releases the request's place in the queue and its adapter however the request
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, asynccontextmanager, closing
 
-from adapters.errors import AdapterChangedError, AdapterError
+from adapters.errors import AdapterChangedError, AdapterError, AdapterUnavailableError
 from adapters.identity import AdapterRef
 from app.errors import ApiError
 from app.generation.job import GenerationJob, RequestHead
@@ -59,6 +59,9 @@ async def submit(
                     adapter = await service.registry.resolve(head.model, head.lora)
             assert run
             yield run
+    except AdapterUnavailableError:
+        outcome = "error"
+        raise
     except (ApiError, AdapterError, InvalidRequestError):
         outcome = "refused"
         raise

@@ -5,7 +5,12 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from adapters.errors import AdapterChangedError, AdapterError, LoraplexError
+from adapters.errors import (
+    AdapterChangedError,
+    AdapterError,
+    AdapterUnavailableError,
+    LoraplexError,
+)
 from adapters.identity import AdapterInfo, AdapterRef
 from engines.protocol import (
     Delta,
@@ -63,17 +68,23 @@ Message = CheckConfig | Start | Command
 class Refusal(Struct, tag=True):
     """An error that ends one request or one load."""
 
-    kind: Literal["changed", "adapter", "request"]
+    kind: Literal["changed", "unavailable", "adapter", "request"]
     message: str
 
     @classmethod
     def of(cls, error: LoraplexError) -> "Refusal":
         if isinstance(error, AdapterChangedError):
             return cls("changed", str(error))
+        if isinstance(error, AdapterUnavailableError):
+            return cls("unavailable", str(error))
         return cls("adapter" if isinstance(error, AdapterError) else "request", str(error))
 
     def error(self) -> LoraplexError:
-        kinds = {"changed": AdapterChangedError, "adapter": AdapterError}
+        kinds = {
+            "changed": AdapterChangedError,
+            "unavailable": AdapterUnavailableError,
+            "adapter": AdapterError,
+        }
         return kinds.get(self.kind, InvalidRequestError)(self.message)
 
 

@@ -186,7 +186,7 @@ class EngineCore:
 
     def _enqueue(self, seq_group: SequenceGroup) -> None:
         request = seq_group.request
-        identity = (seq_group.adapter and seq_group.adapter.info.digest, request.cache_salt)
+        identity = (seq_group.adapter and seq_group.adapter.info.content_hash, request.cache_salt)
         root = blake2b(ascii(identity).encode(), digest_size=16).digest()
         for index, prompt in enumerate(request.prompts):
             leader, *forks = choices = [

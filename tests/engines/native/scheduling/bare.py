@@ -78,7 +78,8 @@ class Disk:
             if adapter.name == "broken":
                 future.set_exception(AdapterError("unreadable"))
             else:
-                future.set_result(Blob(AdapterInfo("", adapter.version, ()), int(adapter.path)))
+                info = AdapterInfo("", adapter.version, (), content_hash=adapter.version)
+                future.set_result(Blob(info, int(adapter.path)))
 
     def place(self, blob):
         return Copy(blob, polls_left=1)
