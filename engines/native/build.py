@@ -134,11 +134,10 @@ def _build(setup: Setup, progress: Report, wake: Wake) -> tuple[EngineCore, Engi
     def new_core() -> EngineCore:
         pool = PagePool(budgets.pages, budgets.page_size)
         tiers = budgets.adapter_bytes, budgets.adapter_host_bytes
-        adapters = AdapterCache(store, *tiers, config.max_loras)
-        limits = budgets.max_sequences, budgets.max_tokens, model.rope_boundary
-        scheduler = Scheduler(pool, adapters, *limits)
+        adapters = AdapterCache(store, *tiers, config.max_loras, config.adapter_read_timeout)
+        scheduler = Scheduler(pool, budgets.max_sequences, budgets.max_tokens, model.rope_boundary)
         eos = config.eos_token_ids
-        return EngineCore(scheduler, adapters, runner, compiler, eos, time.monotonic)
+        return EngineCore(scheduler, adapters, runner, compiler, eos, time.monotonic, wake)
 
     _warm_up(new_core(), budgets)
     return new_core(), _describe(setup, budgets, backend)

@@ -22,6 +22,7 @@ from engines.protocol import (
     Request,
     Resident,
     StartupError,
+    StepStats,
 )
 
 _FRAMES = msgspec.msgpack.Decoder(Frame)
@@ -44,7 +45,7 @@ class NativeEngine:
         self._worker = worker
         self._writer: asyncio.StreamWriter | None = None
         self._tasks: list[asyncio.Task[None]] = []
-        self._heard = False
+        self._progressed = False
         self._error: EngineError | None = None
         self._failed = asyncio.Event()
 
@@ -148,7 +149,7 @@ class NativeEngine:
             self._fail(str(error) if known else f"Handling the engine's output failed: {error!r}")
 
     def _deliver(self, frame: Frame) -> None:
-        self._heard = True
+        self._progressed |= self._shows_progress(frame)
         self.load = frame.load or self.load
         for version, resident in frame.residents.items():
             if resident:
@@ -169,18 +170,25 @@ class NativeEngine:
             elif load := self._loads.pop(key, None):
                 load.set_exception(refusal.error())
 
+    def _shows_progress(self, frame: Frame) -> bool:
+        """A mere sign of life is enough only from an engine that has no work."""
+        if not self._mailboxes and not self._loads:
+            return True
+        stepped = any(isinstance(event, StepStats) for event in frame.events)
+        return stepped or frame.reading or bool(frame.loaded or frame.refused)
+
     async def _watch(self) -> None:
-        """Fail if the engine sends nothing for --stall-timeout.
+        """Fail if the engine makes no progress for --stall-timeout.
 
         This counts missed intervals, so that pausing this process is not taken for a stall.
         """
         intervals, silent = 8, 0
         while silent < intervals:
-            self._heard = False
+            self._progressed = False
             await asyncio.sleep(self._config.stall_timeout / intervals)
-            silent = 0 if self._heard else silent + 1
+            silent = 0 if self._progressed else silent + 1
         self._fail(
-            f"The engine stalled: it did nothing for {self._config.stall_timeout:g} s. "
+            f"The engine stalled: it made no progress for {self._config.stall_timeout:g} s. "
             "If one step can really take that long, raise --stall-timeout."
         )
 

@@ -54,7 +54,7 @@ class ModelRunner:
                 Span(chunk.start, count, sequence.page_table, _adapter(chunk), sequence.long_rope)
             )
         keys, settings, filtered = _sampling_settings(batch)
-        copies = [page for pair in batch.copies for page in pair]
+        copies = [page for pair in batch.copies.values() for page in pair]
         vectors = upload(
             self._device,
             *(tokens, *_positions(spans)),

@@ -11,7 +11,7 @@ from adapters.formats import read_version
 from adapters.identity import AdapterRef
 from engines.native.lora.arena import Arena
 from engines.native.lora.packing import PackedAdapter, PlacedAdapter, pack
-from engines.native.scheduling.adapter_cache import READERS
+from engines.native.scheduling.adapter_reads import READERS
 from engines.native.weights.layers import Weights
 
 _UPLOAD_BYTES = 8 * 2**20
@@ -28,7 +28,7 @@ class HostStore:
         threads = 4 if base.embedding.is_cuda else 1
         self._readers = ThreadPoolExecutor(READERS, "reader", torch.set_num_threads, (threads,))
 
-    def read(self, ref: AdapterRef) -> Future[PackedAdapter]:
+    def read(self, ref: AdapterRef, spill: None = None) -> Future[PackedAdapter]:
         future = self._readers.submit(self._read_or_refuse, ref)
         future.add_done_callback(lambda _: self._wake())
         return future

@@ -2,266 +2,267 @@
 
 This is bookkeeping only; the `AdapterStore` owns the memory.
 
-A request first takes a *lease*, which keeps its version in host memory until the request ends.
-Each of its sequences, and each step in flight, then *holds* the adapter on the device. The host
-tier has a copy of all that the device has, so leaving the device costs nothing.
-
-Work on resident adapters overtakes work that waits for room, but only for `PATIENCE` seconds.
+An adapter that has requests goes from disk to the host tier to the device tier, and is then
+*ready*. At each stage it waits in a line, with its requests parked on it, so only the first of each
+line costs a step anything. The host tier has a copy of all that the device has, so leaving the
+device costs nothing.
 """
 
 import itertools
-from concurrent.futures import Future
-from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Literal
 
-from adapters.errors import AdapterChangedError, AdapterError
-from adapters.identity import AdapterInfo, AdapterRef, Tier
-from adapters.lru import Lru
-from engines.protocol import AdapterRead, CacheEvent, Event, Resident
+from adapters.errors import AdapterChangedError, AdapterError, AdapterUnavailableError
+from adapters.identity import AdapterRef
+from engines.native.scheduling.adapter_reads import AdapterReads, FinishedRead
+from engines.native.scheduling.adapter_tier import AdapterTier
+from engines.native.scheduling.cached_adapter import AdapterStore, CachedAdapter, HostAdapter
+from engines.protocol import AdapterRead, CacheEvent, Event, Limit, Resident
 
-PATIENCE = 2.0
-READERS = 2
-"""The most adapters that are being read or waiting for room. They are outside the budgets."""
-
-
-class HostAdapter(Protocol):
-    @property
-    def info(self) -> AdapterInfo: ...
-    @property
-    def nbytes(self) -> int: ...
-
-
-class AdapterStore(Protocol):
-    """The memory that the cache keeps track of."""
-
-    def read(self, ref: AdapterRef) -> Future[Any]:
-        """Start reading a `HostAdapter` in the background."""
-
-    def place(self, weights: Any) -> Any:
-        """Start copying it to the device. The cache has already made room there."""
-
-    def is_ready(self, placed: Any) -> bool: ...
-    def free(self, placed: Any) -> None: ...
-
-
-@dataclass(eq=False, slots=True)
-class CachedAdapter:
-    """One adapter version. It exists while it is wanted or in memory."""
-
-    ref: AdapterRef
-    order: int
-    wanted: int = 0
-    """The number of requests that are waiting for a lease."""
-    reading: Future[Any] | None = None
-    read_started: float = 0.0
-    error: AdapterError | None = None
-    weights: HostAdapter | None = None
-    placed: Any = None
-    pinned: bool = False
-    retired: bool = False
-
-    @property
-    def info(self) -> AdapterInfo:
-        assert self.weights
-        return self.weights.info
-
-    @property
-    def tier(self) -> Tier:
-        if self.placed:
-            return "device"
-        return "host" if self.weights else "disk"
+MAX_SPILLS = 32
+"""This many adapters at most have a private copy on disk. Others are read from their folders."""
 
 
 class AdapterCache:
     def __init__(
-        self, store: AdapterStore, device_bytes: int, host_bytes: int, max_loras: int | None
+        self,
+        store: AdapterStore,
+        device_bytes: int,
+        host_bytes: int,
+        max_loras: int | None,
+        read_timeout: float,
     ) -> None:
-        self.device = Lru[CachedAdapter](device_bytes, self._left_device, max_loras)
-        self.host = Lru[CachedAdapter](host_bytes, self._left_host)
+        self.device = AdapterTier(
+            device_bytes, max_loras, enter=self._upload, pause=self._stop, evict=self._left_device
+        )
+        self.host = AdapterTier(
+            host_bytes, None, enter=self._keep, pause=self._leave_device, evict=self._left_host
+        )
+        self.reads = AdapterReads(store, read_timeout)
+        self.uploading: dict[CachedAdapter, None] = {}
         self.events: list[Event] = []
         self.changes: dict[str, Resident | None] = {}
-        self.host_full = False
+        self.switched: dict[CachedAdapter, None] = {}
+        """The adapters whose `ready` has changed. The caller resumes or pauses their requests."""
         self._store = store
         self._entries: dict[str, CachedAdapter] = {}
-        self._reads: list[CachedAdapter] = []
-        self._pinned: list[CachedAdapter] = []
+        self._just_read: dict[CachedAdapter, HostAdapter] = {}
+        self._spilled: set[CachedAdapter] = set()
+        # These are pinned or about to be, and no adapter is accepted that would need their room.
+        self._pins: set[CachedAdapter] = set()
+        self._refused_sizes: dict[str, int] = {}
         self._orders = itertools.count()
-        self.begin_step(0.0)
 
-    def begin_step(self, now: float) -> None:
-        """Start a step. In it, the caller asks for leases and then holds, oldest request first."""
-        self._now = now
-        self.host_full = self._host_closed = self._device_full = self._device_closed = False
-        for entry in [entry for entry in self._reads if not entry.wanted]:
-            if entry.reading and entry.reading.done():
-                self._end_read(entry)
-                self._tidy(entry)
+    @property
+    def blocked(self) -> set[Limit]:
+        """Return the limits that some adapter is waiting for."""
+        limits: set[Limit] = set()
+        if self.device.line or self.host.line:
+            limits.add("adapter_memory")
+        if self.uploading or self.reads.running:
+            limits.add("adapter_loading")
+        return limits
 
-    def want(self, ref: AdapterRef) -> CachedAdapter:
-        """Note that a request has arrived. The caller must later get a lease, or `give_up`."""
-        entry = self._entries.get(ref.version)
-        if entry is None or entry.error:
-            entry = self._entries[ref.version] = CachedAdapter(ref, next(self._orders))
-        entry.wanted += 1
-        entry.retired = False
-        return entry
+    def add_request(self, ref: AdapterRef, key: int, now: float) -> CachedAdapter:
+        """Bring an adapter to the device for a request, until the caller calls `let_go`.
 
-    def count_arrival(self, entry: CachedAdapter) -> None:
+        This raises `AdapterError` if the adapter is known not to fit.
+        """
+        entry = self._open(ref, now)
         self.events.append(CacheEvent("hit" if entry.placed else "miss", "device"))
         if not entry.placed:
             self.events.append(CacheEvent("hit" if entry.weights else "miss", "host"))
+        entry.requests[key] = None
+        self._settle(entry)
+        return entry
 
-    def give_up(self, entry: CachedAdapter) -> None:
-        entry.wanted -= 1
-        self._tidy(entry)
+    def add_load(self, ref: AdapterRef, key: int, now: float, *, pinned: bool) -> CachedAdapter:
+        """Do the same for a load command, which needs the device only if it pins the adapter."""
+        entry = self._open(ref, now)
+        entry.loads[key] = pinned
+        self._settle(entry)
+        return entry
 
-    def lease(self, entry: CachedAdapter, since: float) -> bool:
-        """Keep the adapter in host memory for a request. Return False if it is not there yet.
+    def let_go(self, entry: CachedAdapter, key: int) -> None:
+        entry.requests.pop(key, None)
+        entry.loads.pop(key, None)
+        self._settle(entry)
 
-        This raises `AdapterError` if the adapter cannot be served.
+    def advance(self, now: float) -> list[tuple[CachedAdapter, AdapterError]]:
+        """Move adapters towards the device, and return those that have failed.
+
+        The caller must refuse the requests and the loads of each failed adapter.
         """
-        if entry.weights is None and not self._read_in(entry, since):
-            return False
-        if self._host_closed and not entry.pinned:
-            return False
-        self.check_fits(entry)
-        self.host.hold(entry.ref.version)
-        entry.wanted -= 1
-        return True
-
-    def end_lease(self, entry: CachedAdapter) -> None:
-        self.host.release(entry.ref.version)
-        self._tidy(entry)
-
-    def acquire(self, entry: CachedAdapter, since: float) -> bool:
-        """Hold a leased adapter on the device, starting its upload if need be."""
-        if self._device_closed and not entry.pinned:
-            return False
-        if not entry.placed:
-            assert entry.weights
-            if self._device_full or not self.device.make_room(entry.weights.nbytes):
-                self._device_full = True
-                self._device_closed |= self._now - since >= PATIENCE
-                return False
-            entry.placed = self._store.place(entry.weights)
-            self.device.add(entry.ref.version, entry, entry.weights.nbytes)
-            self._changed(entry)
-        self.hold(entry)
-        return True
-
-    def is_ready(self, entry: CachedAdapter) -> bool:
-        return self._store.is_ready(entry.placed)
+        failures = self._accept(self.reads.collect(now))
+        for entry in self.host.admit(now):
+            self._settle(entry)
+        failures += self._accept(self.reads.start(now, len(self._just_read)))
+        for entry in self.device.admit(now):
+            self._settle(entry)
+        for entry in list(self.uploading):
+            self._settle(entry)
+        return failures
 
     def hold(self, entry: CachedAdapter) -> None:
-        self.host.hold(entry.ref.version)
-        self.device.hold(entry.ref.version)
+        """Keep an adapter in both tiers for a step in flight, even if it is paused meanwhile."""
+        self.host.lru.hold(entry.ref.version)
+        self.device.lru.hold(entry.ref.version)
 
     def release(self, entry: CachedAdapter) -> None:
-        self.device.release(entry.ref.version)
-        self.end_lease(entry)
+        self.device.lru.release(entry.ref.version)
+        self.host.lru.release(entry.ref.version)
+        if entry.retired:
+            self._tidy(entry)
 
-    def pin(self, entry: CachedAdapter, since: float) -> bool:
-        """Keep a leased adapter on the device until it is retired. Return False to be retried."""
-        if not entry.pinned and self.acquire(entry, since):
+    def pin(self, entry: CachedAdapter) -> bool:
+        """Keep an adapter on the device until it is retired. Return False to be called again.
+
+        Adapters that will not fit beside it take no new requests, but finish those that they have.
+        """
+        if entry not in self._pins:
+            self._check_size(entry.nbytes)
+            self._pins.add(entry)
+        others = (e for e in self._entries.values() if e.needs_host and e not in self._pins)
+        if entry.ready and not entry.pinned and not any(self._misfit(e.nbytes) for e in others):
             entry.pinned = True
-            self._pinned.append(entry)
             self._changed(entry)
         return entry.pinned
 
     def retire(self, version: str) -> None:
+        self._refused_sizes.pop(version, None)
         if entry := self._entries.get(version):
             entry.retired = True
             if entry.pinned:
                 entry.pinned = False
-                self._pinned.remove(entry)
                 self._changed(entry)
-                self.release(entry)
-            else:
-                self._tidy(entry)
+            self._settle(entry)
 
-    def check_fits(self, entry: CachedAdapter) -> None:
-        """Raise if no amount of waiting would make room for an adapter in memory."""
-        if not entry.placed:
-            assert entry.weights
-            self._check_size(entry.weights.nbytes)
+    def _open(self, ref: AdapterRef, now: float) -> CachedAdapter:
+        entry = self._entries.get(ref.version) or CachedAdapter(ref, next(self._orders))
+        nbytes = entry.nbytes or self._refused_sizes.get(ref.version)
+        if nbytes and entry not in self._pins:
+            self._check_size(nbytes)
+        self._entries[ref.version] = entry
+        entry.retired = False
+        if not entry.needs_host:
+            entry.waiting_since = now
+        return entry
+
+    def _settle(self, entry: CachedAdapter) -> None:
+        """Put an adapter in the lines that its users need it in, and take it out of the others."""
+        if not entry.requests:
+            entry.owed_token, entry.spill = False, None
+            self._spilled.discard(entry)
+        if not entry.pinned and not any(entry.loads.values()):
+            self._pins.discard(entry)
+        if not entry.needs_device:
+            self._leave_device(entry)
+        if not entry.needs_host:
+            self.reads.line.pop(entry, None)
+            self._just_read.pop(entry, None)
+            self.host.leave(entry)
+            return self._tidy(entry)
+        if entry.weights is None and entry not in self._just_read:
+            return self.reads.ask(entry)
+        self.host.join(entry)
+        if entry.needs_device and entry in self.host.in_use:
+            self.device.join(entry)
+        if entry in self.device.in_use and not entry.ready:
+            self.uploading[entry] = None
+            if self._store.is_ready(entry.placed):
+                del self.uploading[entry]
+                entry.ready = True
+                self.switched[entry] = None
+
+    def _accept(self, reads: list[FinishedRead]) -> list[tuple[CachedAdapter, AdapterError]]:
+        failures = []
+        for read in reads:
+            entry, result = read.entry, read.result
+            if isinstance(result, AdapterError):
+                failures.append((entry, result))
+                # The front end remembers a reported error against the version.
+                if not isinstance(result, AdapterChangedError | AdapterUnavailableError):
+                    self.events.append(
+                        AdapterRead(entry.ref.version, read.seconds, None, str(result))
+                    )
+                self._tidy(entry)
+            elif entry.known is None and (reason := self._misfit(result.nbytes)):
+                self._refused_sizes[entry.ref.version] = result.nbytes
+                failures.append((entry, AdapterError(reason)))
+                self._tidy(entry)
+            else:
+                entry.known, entry.nbytes = result.info, result.nbytes
+                self._just_read[entry] = result
+                self.events.append(AdapterRead(entry.ref.version, read.seconds, result.info))
+                self._settle(entry)
+        return failures
 
     def _check_size(self, nbytes: int) -> None:
-        pinned = sum(entry.weights.nbytes for entry in self._pinned if entry.weights)
+        if reason := self._misfit(nbytes):
+            raise AdapterError(reason)
+
+    def _misfit(self, nbytes: int) -> str | None:
+        """Return why no amount of waiting would make room for this many bytes, if that is so."""
+        pinned = sum(entry.nbytes for entry in self._pins)
         for tier, flag in ((self.device, "--adapter-memory"), (self.host, "--adapter-host-memory")):
-            if nbytes + pinned > tier.budget:
+            if nbytes + pinned > (budget := tier.lru.budget):
                 taken = f", of which pinned adapters take {pinned:,}" if pinned else ""
-                raise AdapterError(
-                    f"The adapter needs {nbytes:,} bytes, but {flag} is {tier.budget:,}{taken}. "
+                return (
+                    f"The adapter needs {nbytes:,} bytes, but {flag} is {budget:,}{taken}. "
                     f"Raise {flag}."
                 )
-        if self.device.max_entries is not None and len(self._pinned) >= self.device.max_entries:
-            raise AdapterError("Pinned adapters take every place on the device. Raise --max-loras.")
-
-    def _read_in(self, entry: CachedAdapter, since: float) -> bool:
-        """Move an adapter towards host memory, and return True once it is there."""
-        if entry.error:
-            raise entry.error
-        if entry.reading is None and len(self._reads) < READERS:
-            entry.reading, entry.read_started = self._store.read(entry.ref), self._now
-            self._reads.append(entry)
-        if entry.reading is None or not entry.reading.done():
-            return False
-        seconds = self._now - entry.read_started
-        try:
-            weights: HostAdapter = entry.reading.result()
-        except AdapterError as error:
-            entry.error = error
-            self._end_read(entry)
-            if not isinstance(error, AdapterChangedError):
-                self.events.append(AdapterRead(entry.ref.version, seconds, error=str(error)))
-            raise
-        try:
-            self._check_size(weights.nbytes)
-        except AdapterError as error:
-            entry.error = error
-            self._end_read(entry)
-            raise
-        if self.host_full or not self.host.make_room(weights.nbytes):
-            self.host_full = True
-            self._host_closed |= self._now - since >= PATIENCE
-            return False
-        self._end_read(entry)
-        entry.weights = weights
-        self.host.add(entry.ref.version, entry, weights.nbytes)
-        self.events.append(AdapterRead(entry.ref.version, seconds, weights.info))
-        self._changed(entry)
-        return True
-
-    def _end_read(self, entry: CachedAdapter) -> None:
-        entry.reading = None
-        self._reads.remove(entry)
+        if len(self._pins) == self.device.lru.max_entries:
+            return "Pinned adapters take every place on the device. Raise --max-loras."
+        return None
 
     def _tidy(self, entry: CachedAdapter) -> None:
         """Forget an adapter that nobody wants, if it is retired or is not in memory."""
         version = entry.ref.version
-        if entry.wanted or entry.reading or self._entries.get(version) is not entry:
+        if entry.needs_host or entry in self.reads.running:
             return
+        if entry.weights and entry.retired and not self.host.lru.holds(version):
+            self._drop(self.host.lru.remove(version))
         if entry.weights is None:
-            del self._entries[version]
-        elif entry.retired and not self.host.holds(version):
-            self._drop(self.host.remove(version))
+            self._entries.pop(version, None)
 
-    def _left_device(self, _: str, entry: CachedAdapter) -> None:
+    def _keep(self, entry: CachedAdapter) -> None:
+        entry.weights = self._just_read.pop(entry)
+        self._changed(entry)
+
+    def _upload(self, entry: CachedAdapter) -> None:
+        entry.placed = self._store.place(entry.weights)
+        self._changed(entry)
+
+    def _stop(self, entry: CachedAdapter) -> None:
+        self.uploading.pop(entry, None)
+        if entry.ready:
+            entry.ready = False
+            self.switched[entry] = None
+
+    def _leave_device(self, entry: CachedAdapter) -> None:
+        self.device.leave(entry)
+        self._stop(entry)
+
+    def _left_device(self, entry: CachedAdapter) -> None:
         self.events.append(CacheEvent("eviction", "device"))
         self._unplace(entry)
 
-    def _left_host(self, _: str, entry: CachedAdapter) -> None:
+    def _left_host(self, entry: CachedAdapter) -> None:
         if entry.placed:
             self.events.append(CacheEvent("eviction", "device"))
         self.events.append(CacheEvent("eviction", "host"))
+        # Its folder may change while its requests are paused, and they need this very version.
+        if entry.requests and entry not in self._spilled and len(self._spilled) < MAX_SPILLS:
+            entry.spill = self._store.spill(entry.weights)
+            self._spilled.add(entry)
         self._drop(entry)
+        self.host.leave(entry)
+        self._settle(entry)
 
     def _drop(self, entry: CachedAdapter) -> None:
         if entry.placed:
-            self._unplace(self.device.remove(entry.ref.version))
+            self._unplace(self.device.lru.remove(entry.ref.version))
         entry.weights = None
         self._changed(entry)
-        self._tidy(entry)
 
     def _unplace(self, entry: CachedAdapter) -> None:
         self._store.free(entry.placed)
@@ -270,7 +271,7 @@ class AdapterCache:
 
     def _changed(self, entry: CachedAdapter) -> None:
         resident = None
-        if weights := entry.weights:
+        if entry.weights:
             tier: Literal["device", "host"] = "device" if entry.placed else "host"
-            resident = Resident(entry.ref.name, tier, weights.nbytes, weights.info, entry.pinned)
+            resident = Resident(entry.ref.name, tier, entry.nbytes, entry.info, entry.pinned)
         self.changes[entry.ref.version] = resident

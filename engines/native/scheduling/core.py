@@ -3,17 +3,17 @@
 It knows the device only through `StepRunner`, so the tests can run it without a model.
 """
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
-from hashlib import blake2b
 from typing import Any, Protocol
 
 from adapters.errors import AdapterError, LoraplexError
 from engines.native.process import messages
 from engines.native.process.messages import Frame, Refusal
-from engines.native.scheduling.adapter_cache import AdapterCache, CachedAdapter
+from engines.native.scheduling.adapter_cache import AdapterCache
+from engines.native.scheduling.cached_adapter import CachedAdapter
 from engines.native.scheduling.scheduler import Scheduler
 from engines.native.scheduling.sequence import ScheduledBatch, Sequence, SequenceGroup, StepOutput
 from engines.protocol import (
@@ -48,25 +48,6 @@ class StepRunner(Protocol):
 
 
 @dataclass(slots=True)
-class _Arrival:
-    """A request that cannot be scheduled until its adapter is read and its grammar compiled."""
-
-    seq_group: SequenceGroup
-    adapter: CachedAdapter | None
-    grammar: Future[Any] | None
-
-
-@dataclass(slots=True)
-class _Preload:
-    """A command to load or pin an adapter, which has not been answered yet."""
-
-    command: messages.LoadAdapter
-    adapter: CachedAdapter
-    arrived: float
-    leased: bool = False
-
-
-@dataclass(slots=True)
 class _InFlight:
     """A step that has been launched, and whose tokens the host has not read yet."""
 
@@ -84,20 +65,28 @@ class EngineCore:
         compile_grammar: Callable[[Grammar], Future[Any]],
         eos_token_ids: tuple[int, ...],
         clock: Callable[[], float],
+        wake: Callable[[], None],
     ) -> None:
-        self.polling = False
-        """True while a host-to-device copy runs. Its end sends no signal, so the worker polls."""
+        """`wake` is called, from any thread, when a step would find something new to do."""
         self._scheduler = scheduler
         self._adapters = adapters
         self._runner = runner
         self._compile_grammar = compile_grammar
         self._eos = frozenset(eos_token_ids)
         self._clock = clock
+        self._wake = wake
         self._seq_groups: dict[int, SequenceGroup] = {}
-        self._arrivals: dict[int, _Arrival] = {}
-        self._preloads: list[_Preload] = []
+        self._running: set[SequenceGroup] = set()
+        self._loads: dict[int, CachedAdapter] = {}
+        self._compiling: dict[int, Future[Any]] = {}
+        self._compiled: deque[int] = deque()  # The compiler's threads append to this.
         self._in_flight: _InFlight | None = None
         self._frame = Frame()
+
+    @property
+    def polling(self) -> bool:
+        """True while a host-to-device copy runs. Its end sends no signal, so the worker polls."""
+        return bool(self._adapters.uploading)
 
     def handle(self, command: messages.Command) -> None:
         match command:
@@ -108,32 +97,29 @@ class EngineCore:
             case messages.Cancel() if seq_group := self._seq_groups.get(command.id):
                 self._end(seq_group)
             case messages.LoadAdapter():
-                entry = self._adapters.want(command.adapter)
-                self._preloads.append(_Preload(command, entry, self._clock()))
+                self._load(command)
             case messages.UnloadAdapter():
                 self._adapters.retire(command.version)
 
     def step(self) -> bool:
         """Launch the next step and read the previous one. Return False if there was no work."""
         now = self._clock()
-        self._adapters.begin_step(now)
-        waiting = len(self._preloads) + len(self._arrivals)
-        self._preloads = [preload for preload in self._preloads if not self._preload(preload)]
-        for arrival in list(self._arrivals.values()):
-            self._prepare(arrival)
-        advanced = waiting != len(self._preloads) + len(self._arrivals)
+        waiting = len(self._loads) + len(self._seq_groups)
+        self._advance_grammars()
+        self._advance_adapters(now)
+        # A refusal or an answered load can free the room that another adapter waits for.
+        advanced = waiting != len(self._loads) + len(self._seq_groups)
 
         batch = self._scheduler.schedule()
-        self.polling = "adapter_loading" in batch.blocked
-        if any(arrival.adapter for arrival in self._arrivals.values()):
-            batch.blocked.add("adapter_memory" if self._adapters.host_full else "adapter_loading")
+        batch.blocked |= self._adapters.blocked
+        self._running = {chunk.sequence.seq_group for chunk in batch.chunks}
         if not batch.chunks:
-            return self._commit() or advanced or "kv_cache" in batch.blocked
+            return self._commit() or advanced or self._scheduler.has_work
 
-        held = {adapter for chunk in batch.chunks if (adapter := chunk.sequence.seq_group.adapter)}
+        held = {seq_group.adapter for seq_group in self._running if seq_group.adapter}
         for adapter in held:
             self._adapters.hold(adapter)
-        self._account(batch, now)
+        self._account(now)
         self._runner.forward(batch)
         self._commit()
         self._in_flight = _InFlight(batch, held, self._runner.sample(batch))
@@ -146,97 +132,105 @@ class EngineCore:
         adapters, pool = self._adapters, self._scheduler.pool
         frame.events += adapters.events
         frame.residents, adapters.events, adapters.changes = adapters.changes, [], {}
-        running = len({sequence.seq_group for sequence in self._scheduler.running})
+        running = len(self._running)
         usage = 1 - pool.free / pool.pages
         frame.load = Load(
             running,
             len(self._seq_groups) - running,
             usage,
-            adapters.device.used,
-            adapters.host.used,
+            adapters.device.lru.used,
+            adapters.host.lru.used,
         )
+        frame.reading = bool(adapters.reads.running)
         return frame
 
     def _submit(self, command: messages.Submit) -> None:
         request, sampling = command.request, command.request.sampling
         # A grammar ends its text with an end token, whether or not those are otherwise ignored.
         stops = sampling.stop_token_ids | self._eos if sampling.guide else sampling.stop_token_ids
-        seq_group = self._seq_groups[command.id] = SequenceGroup(
-            command.id, request, self._clock(), stops
-        )
-        adapter = self._adapters.want(request.adapter) if request.adapter else None
-        if adapter:
-            seq_group.adapter_source = adapter.tier
-            self._adapters.count_arrival(adapter)
-        grammar = self._compile_grammar(sampling.guide) if sampling.guide else None
-        self._arrivals[seq_group.id] = _Arrival(seq_group, adapter, grammar)
+        owners = request.tenant, request.adapter.name if request.adapter else "", command.id
+        seq_group = SequenceGroup(command.id, request, self._clock(), stops, owners)
+        self._seq_groups[command.id] = seq_group
+        if request.adapter:
+            try:
+                adapter = self._adapters.add_request(request.adapter, command.id, self._clock())
+            except AdapterError as error:
+                return self._refuse(seq_group, error)
+            seq_group.adapter, seq_group.adapter_source = adapter, adapter.tier
+        if sampling.guide:
+            self._compiling[command.id] = self._compile_grammar(sampling.guide)
+            self._compiling[command.id].add_done_callback(lambda _: self._on_compiled(command.id))
+        self._update(seq_group)
 
-    def _prepare(self, arrival: _Arrival) -> None:
-        seq_group = arrival.seq_group
+    def _on_compiled(self, key: int) -> None:
+        self._compiled.append(key)
+        self._wake()
+
+    def _advance_grammars(self) -> None:
+        while self._compiled:
+            key = self._compiled.popleft()
+            if grammar := self._compiling.pop(key, None):
+                seq_group = self._seq_groups[key]
+                try:
+                    seq_group.grammar = grammar.result()
+                except LoraplexError as error:
+                    self._refuse(seq_group, error)
+                else:
+                    self._update(seq_group)
+
+    def _advance_adapters(self, now: float) -> None:
+        adapters = self._adapters
+        for entry, error in adapters.advance(now):
+            for key in list(entry.requests):
+                self._refuse(self._seq_groups[key], error)
+            for key in list(entry.loads):
+                self._end_load(key, error)
+        for key, entry in list(self._loads.items()):
+            pins = entry.loads[key] and not entry.retired
+            try:
+                if entry.weights and (not pins or adapters.pin(entry)):
+                    self._end_load(key, None)
+            except AdapterError as error:
+                self._end_load(key, error)
+        switched, adapters.switched = adapters.switched, {}
+        for entry in switched:
+            for key in entry.requests:
+                self._update(self._seq_groups[key])
+
+    def _update(self, seq_group: SequenceGroup) -> None:
+        """Let a request run if its adapter and its grammar are ready, and pause it if not."""
+        adapter = seq_group.adapter
+        if seq_group.id in self._compiling or (adapter and not adapter.ready):
+            self._scheduler.pause(seq_group)
+        elif seq_group.paused:
+            if not seq_group.live:
+                seq_group.add_sequences()
+            self._scheduler.resume(seq_group)
+
+    def _load(self, command: messages.LoadAdapter) -> None:
         try:
-            if arrival.adapter and self._adapters.lease(arrival.adapter, seq_group.arrived):
-                seq_group.adapter, arrival.adapter = arrival.adapter, None
-            if arrival.grammar and arrival.grammar.done():
-                seq_group.grammar, arrival.grammar = arrival.grammar.result(), None
-        except LoraplexError as error:
-            return self._refuse(seq_group, error)
-        if not arrival.adapter and not arrival.grammar:
-            del self._arrivals[seq_group.id]
-            self._enqueue(seq_group)
-
-    def _enqueue(self, seq_group: SequenceGroup) -> None:
-        request = seq_group.request
-        identity = (seq_group.adapter and seq_group.adapter.info.content_hash, request.cache_salt)
-        root = blake2b(ascii(identity).encode(), digest_size=16).digest()
-        for index, prompt in enumerate(request.prompts):
-            leader, *forks = choices = [
-                Sequence(seq_group, choice, seed, prompt, root)
-                for choice, seed in enumerate(request.seeds, index * len(request.seeds))
-            ]
-            leader.forks = forks
-            for sequence in choices:
-                sequence.prompt_logprobs = leader.prompt_logprobs
-                seq_group.live[sequence.choice] = sequence
-            self._scheduler.waiting.append(leader)
-
-    def _preload(self, preload: _Preload) -> bool:
-        """Advance a load command, and return True once it has been answered."""
-        adapters, entry, command = self._adapters, preload.adapter, preload.command
-        try:
-            preload.leased = preload.leased or adapters.lease(entry, preload.arrived)
-            if not preload.leased:
-                return False
-            adapters.check_fits(entry)
-            if command.pinned and not entry.retired:
-                if not adapters.pin(entry, preload.arrived):
-                    return False
-                self._refuse_crowded_out()
-            self._frame.loaded.append((command.id, entry.info))
+            self._loads[command.id] = self._adapters.add_load(
+                command.adapter, command.id, self._clock(), pinned=command.pinned
+            )
         except AdapterError as error:
             self._frame.refused.append((command.id, Refusal.of(error)))
-        if preload.leased:
-            adapters.end_lease(entry)
+
+    def _end_load(self, key: int, error: AdapterError | None) -> None:
+        entry = self._loads.pop(key)
+        if error:
+            self._frame.refused.append((key, Refusal.of(error)))
         else:
-            adapters.give_up(entry)
-        return True
+            self._frame.loaded.append((key, entry.info))
+        self._adapters.let_go(entry, key)
 
-    def _refuse_crowded_out(self) -> None:
-        """Refuse the waiting requests whose adapters no longer fit beside the pinned ones."""
-        for seq_group in list(self._seq_groups.values()):
-            try:
-                if seq_group.adapter:
-                    self._adapters.check_fits(seq_group.adapter)
-            except AdapterError as error:
-                self._refuse(seq_group, error)
-
-    def _account(self, batch: ScheduledBatch, now: float) -> None:
-        seq_groups = {chunk.sequence.seq_group for chunk in batch.chunks}
-        for seq_group in seq_groups:
+    def _account(self, now: float) -> None:
+        size = len(self._running)
+        for seq_group in self._running:
             if seq_group.started is None:
                 seq_group.started = now
             seq_group.steps += 1
-            seq_group.batch_size_sum += len(seq_groups)
-            seq_group.max_batch_size = max(seq_group.max_batch_size, len(seq_groups))
+            seq_group.batch_size_sum += size
+            seq_group.max_batch_size = max(seq_group.max_batch_size, size)
 
     def _commit(self) -> bool:
         """Read the tokens of the step in flight. Return False if there is no such step."""
@@ -261,6 +255,8 @@ class EngineCore:
             return self._refuse(
                 seq_group, InvalidRequestError(output.errors.get(sequence, NO_TOKEN))
             )
+        if seq_group.adapter and seq_group.adapter.ready:
+            seq_group.adapter.owed_token = False
         first = not sequence.output
         tokens = [token] if sampling.max_tokens else []
         sequence.output += tokens
@@ -305,15 +301,14 @@ class EngineCore:
     def _end(self, seq_group: SequenceGroup) -> None:
         """Release all that a request holds. Every request ends here, exactly once."""
         del self._seq_groups[seq_group.id]
-        if arrival := self._arrivals.pop(seq_group.id, None):
-            if arrival.adapter:
-                self._adapters.give_up(arrival.adapter)
-            if arrival.grammar:
-                arrival.grammar.cancel()
+        self._running.discard(seq_group)
+        if grammar := self._compiling.pop(seq_group.id, None):
+            grammar.cancel()
+        self._scheduler.pause(seq_group)
         while seq_group.live:
             self._scheduler.remove(seq_group.live.popitem()[1])
         if seq_group.adapter:
-            self._adapters.end_lease(seq_group.adapter)
+            self._adapters.let_go(seq_group.adapter, seq_group.id)
 
 
 def _step_events(batch: ScheduledBatch, seconds: float) -> list[StepStats | PromptTokens]:
@@ -329,6 +324,7 @@ def _step_events(batch: ScheduledBatch, seconds: float) -> list[StepStats | Prom
         seconds=seconds,
         adapters=dict(names),
         blocked=tuple(batch.blocked),
+        preempted=batch.preempted,
     )
     if not batch.computed_prompt:
         return [step]

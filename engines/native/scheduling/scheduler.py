@@ -1,235 +1,217 @@
 """The scheduler: continuous batching with chunked prefill, preemption and prefix caching.
 
-Prefill and decode are not separate phases. Each step gives a sequence a chunk of the tokens that
-have no KV yet, which is part of its prompt in prefill and a single token in decode.
+Every pass mixes prefill and decode. It gives a sequence a chunk of the tokens that have no KV yet,
+which is part of its prompt in prefill and a single token in decode. The wait queue shares out the
+prefill tokens, the round robin the decode rows, and the page line the KV pages.
 
 A batch is scheduled while the previous one is still running. The device runs them in order, so
-pages can change hands at once, without waiting for the step that last used them. Admitting a
-sequence can start its adapter's copy to the device, through the adapter cache.
+pages can change hands at once, without waiting for the step that last used them.
 """
 
-from array import array
-from collections import deque
+from collections import Counter
 
-from engines.native.scheduling.adapter_cache import AdapterCache
+from engines.native.scheduling.kv_manager import KVManager
+from engines.native.scheduling.page_line import PageLine
 from engines.native.scheduling.pages import PagePool
-from engines.native.scheduling.sequence import Chunk, ScheduledBatch, Sequence
-from engines.protocol import Limit
+from engines.native.scheduling.queue import WaitQueue
+from engines.native.scheduling.round_robin import RoundRobin
+from engines.native.scheduling.sequence import Chunk, ScheduledBatch, Sequence, SequenceGroup
+
+_PARKED_IN_A_PASS = 16
+"""At most this many requests are found to lack pages in one pass, which bounds its cost."""
 
 
 class Scheduler:
     def __init__(
-        self,
-        pool: PagePool,
-        adapters: AdapterCache,
-        max_sequences: int,
-        max_tokens: int,
-        rope_boundary: int | None = None,
+        self, pool: PagePool, max_sequences: int, max_tokens: int, rope_boundary: int | None = None
     ) -> None:
         """A sequence that grows past `rope_boundary` tokens is recomputed, as LongRoPE needs."""
         self.pool = pool
-        self.waiting: deque[Sequence] = deque()
-        # The oldest sequence comes first. Only the newest can be in prefill, so decode rows get
-        # the token budget first.
-        self.running: list[Sequence] = []
-        self._adapters = adapters
         self._max_sequences = max_sequences
         self._max_tokens = max_tokens
-        self._rope_boundary = rope_boundary
+        self._kv = KVManager(pool, rope_boundary)
+        self._prefill = WaitQueue()
+        self._decode = RoundRobin()
+        self._page_line = PageLine(self._kv, self._preempt)
+        # These requests have more sequences to start, but lack rows for those that they have.
+        self._held_back: set[SequenceGroup] = set()
+        # These sequences have lost their pages. They wait again once the host has their tokens.
+        self._preempted: dict[Sequence, None] = {}
+        self._passes = 0
 
-    def schedule(self) -> ScheduledBatch:
-        batch = ScheduledBatch()
-        self._continue(batch)
-        if not batch.blocked:
-            self._admit(batch)
-        batch.chunks.sort(key=_adapter_order)
-        for row, sequence in enumerate(batch.sampled_seqs()):
-            sequence.sample_row = row
-        return batch
+    @property
+    def has_work(self) -> bool:
+        """Return True if a request that is not paused is waiting for its prefill."""
+        return bool(self._prefill or self._page_line.queue or self._preempted)
+
+    def resume(self, seq_group: SequenceGroup) -> None:
+        """Let a request run. A new request counts as paused."""
+        seq_group.paused = False
+        self._line_up(seq_group)
+
+    def pause(self, seq_group: SequenceGroup) -> None:
+        """Take a request out. Its full pages stay in the prefix cache until others need them."""
+        seq_group.paused = True
+        self._held_back.discard(seq_group)
+        self._prefill.discard(seq_group)
+        self._page_line.queue.discard(seq_group)
+        for sequence in list(self._kv.shares.held_by(seq_group)):
+            self._preempt(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """Take a finished sequence out, whether it is running or waiting."""
         sequence.finished = True
-        if sequence.page_table:
-            self.running.remove(sequence)
-        elif sequence in self.waiting:
-            self.waiting.remove(sequence)
-        self._release(sequence)
-
-    def _continue(self, batch: ScheduledBatch) -> None:
-        index = 0
-        while index < len(self.running):
-            sequence = self.running[index]
-            index += 1
-            if (
-                sequence.num_pending_tokens
-                and _num_sampled_tokens(sequence) >= sequence.sampling.max_tokens
-            ):
-                continue  # Its last token has been scheduled already.
-            if self._crosses_rope_boundary(sequence):
-                # It starts again once the host has its newest token, which is in the next step.
-                if not sequence.num_pending_tokens:
-                    index -= 1
-                    self._preempt(self.running.pop(index))
-                continue
-            if self._is_full(batch):
-                return
-            if self._make_writable(sequence, batch):
-                forks = self._add_chunk(sequence, batch)
-                self.running[index:index] = forks
-                index += len(forks)
-
-    def _admit(self, batch: ScheduledBatch) -> None:
-        passed_over: list[Sequence] = []
-        while self.waiting and not self._is_full(batch):
-            sequence = self.waiting[0]
-            if limit := self._adapters_limit(sequence):
-                batch.blocked.add(limit)
-                passed_over.append(self.waiting.popleft())
-            elif self._take_pages(sequence, batch):
-                self.running.append(self.waiting.popleft())
-                self.running += self._add_chunk(sequence, batch)
-            else:
-                batch.blocked.add("kv_cache")
-                break
-        self.waiting.extendleft(reversed(passed_over))
-
-    def _is_full(self, batch: ScheduledBatch) -> bool:
-        if batch.sequences >= self._max_sequences:
-            batch.blocked.add("sequences")
-        elif batch.tokens >= self._max_tokens:
-            batch.blocked.add("tokens")
-        else:
-            return False
-        return True
-
-    def _crosses_rope_boundary(self, sequence: Sequence) -> bool:
-        if self._rope_boundary is None or sequence.long_rope:
-            return False
-        return sequence.num_tokens + sequence.num_pending_tokens > self._rope_boundary
-
-    def _preempt(self, sequence: Sequence) -> None:
-        """Put a sequence that has left `running` first in the queue, to be recomputed."""
-        self._release(sequence)
-        self.waiting.appendleft(sequence)
-
-    def _adapters_limit(self, sequence: Sequence) -> Limit | None:
         seq_group = sequence.seq_group
-        if seq_group.adapter is None:
-            return None
-        if not sequence.holds_adapter:
-            sequence.holds_adapter = self._adapters.acquire(seq_group.adapter, seq_group.arrived)
-        if not sequence.holds_adapter:
-            return "adapter_memory"
-        return None if self._adapters.is_ready(seq_group.adapter) else "adapter_loading"
+        self._preempted.pop(sequence, None)
+        self._release(sequence)
+        if sequence in seq_group.waiting:
+            del seq_group.waiting[sequence]
+            self._line_up(seq_group)
 
-    def _take_pages(self, sequence: Sequence, batch: ScheduledBatch) -> bool:
-        """Build the page table for all its tokens, taking the first pages from the prefix cache."""
-        if self._crosses_rope_boundary(sequence):
-            sequence.use_long_rope()
-        pool, prompt = self.pool, len(sequence.prompt)
-        reusable = sequence.num_tokens - 1  # The last token must run, to give logits.
-        if sequence.sampling.prompt_logprobs and sequence.num_counted_tokens < prompt:
-            reusable = sequence.num_counted_tokens
-        cached: list[int] = []
-        for index in range(reusable // pool.page_size):
-            if (page := pool.find(sequence.page_hash(index, pool.page_size))) is None:
+    def schedule(self) -> ScheduledBatch:
+        batch = ScheduledBatch()
+        self._passes += 1
+        self._return_preempted()
+        # When both want more than there is, prefill and decode each get half of the pass. An odd
+        # place goes to them in turn, so that both advance even if the pass has only one.
+        rows, odd = min(len(self._decode), self._max_sequences), self._passes % 2
+        places = self._max_sequences - min(rows, (self._max_sequences + odd) // 2)
+        tokens = self._max_tokens - min(rows, (self._max_tokens + odd) // 2)
+        self._admit_from_page_line(batch, tokens)
+        started = self._schedule_prefill(batch, places, tokens)
+        self._schedule_decode(batch, self._max_sequences - min(batch.sequences, places))
+        for sequence in started:
+            self._decode.add(sequence)
+
+        batch.chunks.sort(key=_adapter_order)
+        sampled_seqs = batch.sampled_seqs()
+        for row, sequence in enumerate(sampled_seqs):
+            sequence.sample_row = row
+        self._page_line.end_pass(batch, len(sampled_seqs))
+        return batch
+
+    def _line_up(self, seq_group: SequenceGroup, *, served: int = 0) -> None:
+        """Queue the request for its next prefill, or take it out if it has none to do."""
+        tokens = 0
+        if sequence := seq_group.prefilling:
+            tokens = sequence.num_tokens - sequence.num_computed_tokens
+        elif seq_group.waiting and not seq_group.paused and seq_group not in self._held_back:
+            tokens = self._kv.uncached_tokens(next(iter(seq_group.waiting)))
+        queue = self._page_line.queue if seq_group in self._page_line.queue else self._prefill
+        queue.put(seq_group, tokens, served=served)
+
+    def _return_preempted(self) -> None:
+        returning = [s for s in self._preempted if not s.num_pending_tokens]
+        for sequence in returning:
+            del self._preempted[sequence]
+            sequence.seq_group.waiting[sequence] = None
+            sequence.seq_group.waiting.move_to_end(sequence, last=False)
+        for seq_group in dict.fromkeys(sequence.seq_group for sequence in returning):
+            self._line_up(seq_group)
+
+    def _admit_from_page_line(self, batch: ScheduledBatch, tokens: int) -> None:
+        """Admit about one pass of prefill, so that later prompts can find it in the cache."""
+        while tokens > 0 and (sequence := self._page_line.admit_first(batch, len(self._decode))):
+            tokens -= sequence.num_tokens - sequence.num_computed_tokens
+            self._line_up(sequence.seq_group)
+
+    def _schedule_prefill(self, batch: ScheduledBatch, places: int, tokens: int) -> list[Sequence]:
+        """Add prefill chunks up to these limits. Return the sequences that now begin to decode."""
+        started: list[Sequence] = []
+        parked = 0
+        while (seq_group := self._prefill.first()) and parked < _PARKED_IN_A_PASS:
+            if batch.sequences >= places or batch.tokens >= tokens:
+                if len(self._prefill) > 1 or not seq_group.prefilling or seq_group.waiting:
+                    batch.blocked.add("sequences" if batch.sequences >= places else "tokens")
                 break
-            cached.append(page)
-        missing = pool.needed(sequence.num_tokens) - len(cached)
-        if missing + sum(not pool.ref_count(page) for page in cached) > pool.free:
-            return False
-        pool.share(cached)
-        sequence.page_table = array("i", cached + [pool.take() for _ in range(missing)])
-        sequence.num_cached_pages = len(cached)
-        sequence.num_computed_tokens = len(cached) * pool.page_size
-        reused = _count_prompt(sequence, sequence.num_computed_tokens)
-        batch.cached_prompt += reused
-        sequence.seq_group.cached_tokens += reused
-        return True
+            sequence = seq_group.prefilling
+            sequence = sequence or self._page_line.admit(seq_group, batch, len(self._decode))
+            if sequence is None:
+                self._prefill.discard(seq_group)
+                parked += 1
+                continue
+            chunk = self._add_chunk(sequence, batch, tokens - batch.tokens)
+            if chunk.sampled_seqs:
+                seq_group.prefilling = None
+                if sequence.wants_token:
+                    started += chunk.sampled_seqs
+                decodes = sequence.wants_token or self._decode.count(seq_group)
+                crowded = len(self._decode) + len(started) >= self._max_sequences
+                if seq_group.waiting and decodes and crowded:
+                    self._held_back.add(seq_group)
+            self._line_up(seq_group, served=chunk.end - chunk.start)
+        return started
 
-    def _make_writable(self, sequence: Sequence, batch: ScheduledBatch) -> bool:
-        """Give its next position a page of its own, preempting the newest sequences if need be."""
-        pool, pages = self.pool, sequence.page_table
-        index = sequence.num_computed_tokens // pool.page_size
-        while index == len(pages) or pool.ref_count(pages[index]) > 1:
-            if not pool.free:
-                batch.blocked.add("kv_cache")
-                victim = self.running.pop()
-                self._preempt(victim)
-                if victim is sequence:
-                    return False
-            elif index == len(pages):
-                pages.append(pool.take())
-            else:  # The choices of a prompt share its last, partial page, so copy it on write.
-                shared, pages[index] = pages[index], pool.take()
-                batch.copies.append((shared, pages[index]))
-                pool.release([shared])
-        return True
+    def _schedule_decode(self, batch: ScheduledBatch, places: int) -> None:
+        tokens = self._max_tokens - batch.tokens
+        if len(self._decode) > min(places, tokens) or self._held_back:
+            batch.blocked.add("tokens" if tokens < places else "sequences")
+        rows = self._decode.take(min(places, tokens))
+        if self._held_back:
+            for seq_group, count in Counter(row.seq_group for row in rows).items():
+                if seq_group in self._held_back and count == self._decode.count(seq_group):
+                    self._stop_holding_back(seq_group)
+        # All rows get their pages before any is added, since one of them may preempt another.
+        for sequence in rows:
+            if self._kv.crosses_rope_boundary(sequence):
+                self._preempt(sequence)
+            elif sequence.page_table and not self._kv.make_writable(sequence, batch):
+                self._page_line.grow(sequence, batch)
+        for sequence in rows:
+            if sequence.page_table:
+                self._add_chunk(sequence, batch, 1)
+                if not sequence.wants_token:
+                    self._leave_decode(sequence)
 
-    def _add_chunk(self, sequence: Sequence, batch: ScheduledBatch) -> list[Sequence]:
-        """Add its next chunk. Return the choices that fork off because the prefill now ends."""
-        start, known, size = sequence.num_computed_tokens, sequence.num_tokens, self.pool.page_size
-        target = known + sequence.num_pending_tokens
-        end = sequence.num_computed_tokens = min(target, start + self._max_tokens - batch.tokens)
+    def _add_chunk(self, sequence: Sequence, batch: ScheduledBatch, tokens: int) -> Chunk:
+        """Add its next chunk. If the prefill ends there, the prompt's other choices fork off."""
+        start = sequence.num_computed_tokens
+        target = sequence.num_tokens + sequence.num_pending_tokens
+        end = sequence.num_computed_tokens = min(target, start + tokens)
         scored = range(0)
         if sequence.sampling.prompt_logprobs:
             scored = range(
                 max(start, sequence.num_counted_tokens), min(end, len(sequence.prompt) - 1)
             )
-        batch.computed_prompt += _count_prompt(sequence, end)
-        while sequence.num_cached_pages < min(end, known) // size:
-            index = sequence.num_cached_pages
-            self.pool.cache_page(sequence.page_table[index], sequence.page_hash(index, size))
-            sequence.num_cached_pages += 1
+        batch.computed_prompt += sequence.count_prompt(end)
+        self._kv.cache_full_pages(sequence)
 
         pending_row = sequence.sample_row if sequence.num_pending_tokens else None
         sampled_seqs = []
         if end == target:
-            sampled_seqs = [sequence, *self._fork(sequence, batch)]
+            sampled_seqs = [sequence, *self._kv.fork(sequence, batch)]
         for sampled in sampled_seqs:
             sampled.num_pending_tokens += 1
-        batch.chunks.append(Chunk(sequence, start, end, pending_row, scored, sampled_seqs))
+        chunk = Chunk(sequence, start, end, pending_row, scored, sampled_seqs)
+        batch.chunks.append(chunk)
         batch.tokens += end - start
         batch.sequences += max(len(sampled_seqs), 1)
-        return sampled_seqs[1:]
+        return chunk
 
-    def _fork(self, leader: Sequence, batch: ScheduledBatch) -> list[Sequence]:
-        forks, leader.forks = leader.forks, []
-        for fork in forks:
-            self.pool.share(leader.page_table)
-            fork.page_table, fork.page_hashes = leader.page_table[:], leader.page_hashes[:]
-            fork.num_computed_tokens = fork.num_counted_tokens = leader.num_computed_tokens
-            fork.num_cached_pages = leader.num_cached_pages
-            fork.root, fork.long_rope = leader.root, leader.long_rope
-            if adapter := fork.seq_group.adapter:
-                self._adapters.hold(adapter)
-                fork.holds_adapter = True
-            batch.shared_prompt += leader.num_computed_tokens
-        return forks
+    def _preempt(self, sequence: Sequence) -> None:
+        """Take its pages, so that it is recomputed later. It must not be in the batch yet."""
+        self._release(sequence)
+        self._preempted[sequence] = None
 
     def _release(self, sequence: Sequence) -> None:
-        """Give back a sequence's pages and its adapter. Nothing else releases them."""
-        self.pool.release(sequence.page_table)
-        sequence.page_table = array("i")
-        sequence.num_computed_tokens = 0
-        if sequence.holds_adapter and sequence.seq_group.adapter:
-            self._adapters.release(sequence.seq_group.adapter)
-            sequence.holds_adapter = False
+        self._kv.release(sequence)
+        self._leave_decode(sequence)
+        if sequence is sequence.seq_group.prefilling:
+            sequence.seq_group.prefilling = None
+            self._line_up(sequence.seq_group)
+
+    def _leave_decode(self, sequence: Sequence) -> None:
+        self._decode.discard(sequence)
+        seq_group = sequence.seq_group
+        if seq_group in self._held_back and not self._decode.count(seq_group):
+            self._stop_holding_back(seq_group)
+
+    def _stop_holding_back(self, seq_group: SequenceGroup) -> None:
+        self._held_back.remove(seq_group)
+        self._line_up(seq_group)
 
 
 def _adapter_order(chunk: Chunk) -> int:
     """A sort key that makes the rows of each adapter adjacent, with the base model's first."""
     adapter = chunk.sequence.seq_group.adapter
     return adapter.order if adapter else -1
-
-
-def _num_sampled_tokens(sequence: Sequence) -> int:
-    return len(sequence.output) + sequence.num_pending_tokens
-
-
-def _count_prompt(sequence: Sequence, end: int) -> int:
-    """Count the prompt tokens before `end` once, even if preemption makes them run again."""
-    new = max(min(end, len(sequence.prompt)) - sequence.num_counted_tokens, 0)
-    sequence.num_counted_tokens += new
-    return new

@@ -1,11 +1,13 @@
 """The state of requests inside the engine, and the batch of one forward pass."""
 
 from array import array
+from collections import OrderedDict
 from dataclasses import dataclass, field
+from hashlib import blake2b
 from typing import TYPE_CHECKING
 
 from adapters.identity import Tier
-from engines.native.scheduling.adapter_cache import CachedAdapter
+from engines.native.scheduling.cached_adapter import CachedAdapter
 from engines.native.scheduling.pages import hash_page
 from engines.protocol import Limit, Logprobs, Request, Sampling, Summary
 
@@ -21,20 +23,43 @@ class SequenceGroup:
     request: Request
     arrived: float
     stop_token_ids: frozenset[int]
+    owners: tuple[str, str, int]
+    """Its tenant, its adapter's name and its id. The engine is shared at each of these levels."""
     adapter: CachedAdapter | None = None
-    """This is set once the request has its lease on the adapter."""
     adapter_source: Tier | None = None
     grammar: "LLMatcher | None" = None
     """The grammar in its initial state. Each choice advances a copy."""
     live: dict[int, "Sequence"] = field(default_factory=dict)
     """The unfinished choices, by index."""
     stopped: set[int] = field(default_factory=set)
+    waiting: OrderedDict["Sequence", None] = field(default_factory=OrderedDict)
+    """The sequences that have no pages, apart from forks. The first one starts next."""
+    prefilling: "Sequence | None" = None
+    """The sequence that has its pages and is in prefill. A request has one at a time."""
+    paused: bool = True
+    """True while it cannot run, because its adapter or its grammar is not ready."""
     started: float | None = None
     cached_tokens: int = 0
     steps: int = 0
     batch_size_sum: int = 0
     """The number of requests in each step that it took part in, summed over those steps."""
     max_batch_size: int = 0
+
+    def add_sequences(self) -> None:
+        """Create its choices. Its adapter must have been read, since their KV depends on it."""
+        request = self.request
+        identity = (self.adapter and self.adapter.info.content_hash, request.cache_salt)
+        root = blake2b(ascii(identity).encode(), digest_size=16).digest()
+        for index, prompt in enumerate(request.prompts):
+            leader, *forks = choices = [
+                Sequence(self, choice, seed, prompt, root)
+                for choice, seed in enumerate(request.seeds, index * len(request.seeds))
+            ]
+            leader.forks = forks
+            for sequence in choices:
+                sequence.prompt_logprobs = leader.prompt_logprobs
+                self.live[sequence.choice] = sequence
+            self.waiting[leader] = None
 
     def summary(self) -> Summary:
         assert self.started is not None
@@ -58,7 +83,7 @@ class Sequence:
     seed: int
     prompt: list[int]
     root: bytes
-    """The hash that precedes its first page. It covers the adapter's digest and the cache salt."""
+    """The hash that precedes its first page. It covers the adapter's content and the cache salt."""
     forks: list["Sequence"] = field(default_factory=list)
     """The prompt's other choices, which wait for this one to compute it."""
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
@@ -78,7 +103,9 @@ class Sequence:
     """How many of its first pages have been offered to the prefix cache."""
     long_rope: bool = False
     """True once it is past LongRoPE's boundary. All its KV is then rotated differently."""
-    holds_adapter: bool = False
+    was_preempted: bool = False
+    protected_until: int = 0
+    """Other requests cannot preempt it until it has this many output tokens."""
     finished: bool = False
 
     @property
@@ -88,6 +115,17 @@ class Sequence:
     @property
     def num_tokens(self) -> int:
         return len(self.prompt) + len(self.output)
+
+    @property
+    def wants_token(self) -> bool:
+        """Return False once its last token has been scheduled."""
+        return len(self.output) + self.num_pending_tokens < self.sampling.max_tokens
+
+    def count_prompt(self, end: int) -> int:
+        """Count the prompt tokens before `end` once, even if preemption makes them run again."""
+        new = max(min(end, len(self.prompt)) - self.num_counted_tokens, 0)
+        self.num_counted_tokens += new
+        return new
 
     def tokens(self, start: int, end: int) -> list[int]:
         split = len(self.prompt)
@@ -129,14 +167,15 @@ class Chunk:
 class ScheduledBatch:
     chunks: list[Chunk] = field(default_factory=list)
     """Chunks with the same adapter are adjacent."""
-    copies: list[tuple[int, int]] = field(default_factory=list)
-    """The (source, target) pages to copy before the pass."""
+    copies: dict[Sequence, tuple[int, int]] = field(default_factory=dict)
+    """The (source, target) pages to copy before the pass, by the sequence that will write there."""
     blocked: set[Limit] = field(default_factory=set)
     tokens: int = 0
     sequences: int = 0
     computed_prompt: int = 0
     cached_prompt: int = 0
     shared_prompt: int = 0
+    preempted: int = 0
 
     def sampled_seqs(self) -> list[Sequence]:
         return [sequence for chunk in self.chunks for sequence in chunk.sampled_seqs]

@@ -6,10 +6,11 @@ computed it. So any wrong sharing, eviction or ordering changes the output.
 
 import itertools
 import zlib
+from collections import Counter
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from adapters.errors import AdapterError
+from adapters.errors import AdapterChangedError, AdapterError
 from adapters.identity import AdapterInfo, AdapterRef
 from engines.native.process.messages import Submit
 from engines.native.scheduling.adapter_cache import AdapterCache
@@ -64,10 +65,20 @@ class Copy:
 class Disk:
     def __init__(self):
         self.reads, self.pending, self.slow = [], [], False
+        self.hung, self.gone = [], set()
 
-    def read(self, adapter):
+    def spill(self, blob):
+        return blob
+
+    def read(self, adapter, spill=None):
         self.reads.append(adapter.name)
-        self.pending.append((adapter, future := Future()))
+        future = Future()
+        if spill:
+            future.set_result(spill)
+        elif adapter.name.startswith("hung"):
+            self.hung.append((adapter, future))
+        else:
+            self.pending.append((adapter, future))
         if not self.slow:
             self.finish()
         return future
@@ -77,6 +88,8 @@ class Disk:
             adapter, future = self.pending.pop()
             if adapter.name == "broken":
                 future.set_exception(AdapterError("unreadable"))
+            elif adapter.name in self.gone:
+                future.set_exception(AdapterChangedError("gone"))
             else:
                 info = AdapterInfo("", adapter.version, (), content_hash=adapter.version)
                 future.set_result(Blob(info, int(adapter.path)))
@@ -106,7 +119,9 @@ class HashRunner:
             == batch.tokens
             <= self._limits[1]
         )
-        self._pages |= {target: dict(self._pages[source]) for source, target in batch.copies}
+        self._pages |= {
+            target: dict(self._pages[source]) for source, target in batch.copies.values()
+        }
         self._used = []
         for chunk in batch.chunks:
             sequence, digest = chunk.sequence, None
@@ -142,6 +157,23 @@ class HashRunner:
         return [self._pages[pages[at // PAGE]][at % PAGE] for at in range(chunk.end)]
 
 
+class CountingRunner:
+    """It computes nothing, for tests of long runs that only count passes and tokens."""
+
+    def __init__(self, overlaps, max_sequences, max_tokens):
+        self.overlaps = overlaps
+        self.served = []
+        """For each pass, the tokens that it computed for each request."""
+
+    def forward(self, batch):
+        self.served.append(served := Counter())
+        for chunk in batch.chunks:
+            served[chunk.sequence.seq_group.id] += chunk.end - chunk.start
+
+    def sample(self, batch):
+        return lambda: StepOutput(0.0, [1] * len(batch.sampled_seqs()))
+
+
 @dataclass
 class Reply:
     request: Request
@@ -163,17 +195,21 @@ class Bare:
         loras=None,
         overlaps=True,
         rope_boundary=None,
+        read_timeout=1e9,
+        runner=HashRunner,
     ):
         self.now, self.disk, self.replies, self.steps, self.events = 0.0, Disk(), {}, [], []
         self.loads, self.residents, self.ids = {}, {}, itertools.count()
         self.pool = PagePool(pages, PAGE)
-        self.adapters = AdapterCache(self.disk, device, host, loras)
-        scheduler = Scheduler(self.pool, self.adapters, sequences, tokens, rope_boundary)
+        self.adapters = AdapterCache(self.disk, device, host, loras, read_timeout)
+        scheduler = Scheduler(self.pool, sequences, tokens, rope_boundary)
         self.rope_boundary = rope_boundary
-        runner = HashRunner(overlaps, sequences, tokens)
-        self.core = EngineCore(scheduler, self.adapters, runner, None, (), lambda: self.now)
+        self.runner = runner = runner(overlaps, sequences, tokens)
+        self.core = EngineCore(
+            scheduler, self.adapters, runner, None, (), lambda: self.now, lambda: None
+        )
 
-    def submit(self, *prompts, adapter=None, n=1, cache_salt=None, **sampling):
+    def submit(self, *prompts, adapter=None, n=1, cache_salt=None, tenant="", **sampling):
         key = next(self.ids)
         request = Request(
             prompts=prompts or ([1, 2, 3],),
@@ -181,6 +217,7 @@ class Bare:
             sampling=Sampling(**{"max_tokens": 5} | sampling),
             adapter=adapter,
             cache_salt=cache_salt,
+            tenant=tenant,
         )
         self.replies[key] = Reply(request)
         self.core.handle(Submit(key, request))
@@ -212,11 +249,29 @@ class Bare:
                 self.loads[key] = refusal.error()
         return busy
 
+    def run(self, steps, seconds=0.01):
+        for _ in range(steps):
+            self.step(seconds)
+
+    def steps_to_first_token(self, key, seconds=0.01):
+        for count in range(1, 20_000):
+            self.step(seconds)
+            if self.replies[key].tokens:
+                return count
+        raise AssertionError("the request never starts")
+
+    def gave_its_own_tokens(self, key):
+        reply = self.replies[key]
+        choices = range(len(reply.request.prompts) * len(reply.request.seeds))
+        return reply.tokens == {choice: expected(reply.request, choice) for choice in choices}
+
     def drain(self):
-        """Turn as the worker would: until a turn has nothing to do and no read has just ended."""
+        """Step as the worker would, until nothing would wake it: no work, read or timer."""
         for _ in range(20_000):
-            reads = len(self.disk.reads)
             self.disk.finish()
-            if not self.step() and len(self.disk.reads) == reads:
+            busy = self.step()
+            if not (
+                busy or self.adapters.reads.running or "adapter_memory" in self.adapters.blocked
+            ):
                 return
         raise AssertionError("the loop never comes to rest")

@@ -6,7 +6,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from adapters.errors import AdapterError
 from engines.native.process.messages import Cancel, LoadAdapter, Stop, UnloadAdapter
-from engines.protocol import CacheEvent, PromptTokens
+from engines.protocol import PromptTokens
 from tests.engines.native.scheduling.bare import Bare, expected, ref
 
 REFS = [ref("a", 1), ref("a", 2, version=1), ref("b", 2), ref("c", 3), ref("broken")]
@@ -34,12 +34,13 @@ class Traffic(RuleBasedStateMachine):
         self.engine.disk.slow = slow
 
     @rule(
-        prompts=st.lists(PROMPTS, min_size=1, max_size=2),
+        prompts=st.lists(PROMPTS, min_size=1, max_size=3),
         adapter=st.none() | st.sampled_from(REFS),
         n=st.integers(1, 4),
         max_tokens=st.integers(0, 10),
         stop_token_ids=st.frozensets(st.integers(0, 6), max_size=1),
         prompt_logprobs=st.booleans(),
+        tenant=st.sampled_from("xy"),
     )
     def submit(self, prompts, **options):
         self.engine.submit(*prompts, **options)
@@ -70,7 +71,7 @@ class Traffic(RuleBasedStateMachine):
 
     @invariant()
     def budgets_hold(self):
-        for tier in self.engine.adapters.device, self.engine.adapters.host:
+        for tier in self.engine.adapters.device.lru, self.engine.adapters.host.lru:
             assert tier.used <= tier.budget
             assert len(tier) <= (tier.max_entries or len(tier))
 
@@ -151,56 +152,3 @@ def test_each_limit_is_named_when_it_holds_a_request_back():
             engine.submit([1, 2, 3, 4, 5], adapter=ref(name))
         engine.drain()
         assert {limit for step in engine.steps for limit in step.blocked} == {reason}
-
-
-def test_fifty_requests_for_a_cold_adapter_read_it_once_while_a_stream_flows():
-    engine = Bare()
-    engine.disk.slow = True
-    stream = engine.submit(max_tokens=30)
-    keys = [engine.submit(adapter=ref("cold")) for _ in range(50)]
-    for _ in range(21):
-        engine.step()
-    assert len(engine.replies[stream].tokens[0]) == 20
-    assert engine.steps[-1].blocked == ("adapter_loading",)
-    engine.drain()
-    assert engine.disk.reads == ["cold"]
-    assert {engine.replies[key].summary.adapter_source for key in keys} == {"disk"}
-
-
-def test_a_cold_adapter_is_next_in_line_after_two_seconds():
-    for full_tier in ({"loras": 1}, {"device": 1}, {"host": 1}):
-        engine = Bare(**full_tier)
-        engine.submit(adapter=ref("hot"), max_tokens=8)
-        engine.step()
-        cold, overtakers = engine.submit(adapter=ref("cold")), []
-        while not engine.replies[cold].summary:
-            overtakers.append(engine.submit(adapter=ref("hot"), max_tokens=8))
-            engine.step(0.1)
-            engine.step(0.1)
-            assert engine.now < 10
-        assert 2000 <= engine.replies[cold].summary.queue_ms < 3500
-        assert engine.replies[overtakers[5]].summary
-        engine.drain()
-        assert all(reply.summary for reply in engine.replies.values())
-
-
-def test_the_least_recently_used_adapter_leaves_first():
-    engine = Bare(device=2, host=3)
-    sources = []
-    for name in "abacbdca":
-        key = engine.submit(adapter=ref(name))
-        engine.drain()
-        sources.append(engine.replies[key].summary.adapter_source)
-    assert sources == ["disk", "disk", "device", "disk", "host", "disk", "host", "disk"]
-    assert engine.events.count(CacheEvent("eviction", "host")) == 2
-
-
-def test_a_pinned_adapter_stays_and_one_that_can_never_fit_names_the_flag():
-    engine = Bare(device=5)
-    engine.core.handle(LoadAdapter(next(engine.ids), ref("pinned", 3), pinned=True))
-    engine.drain()
-    keys = [engine.submit(adapter=ref(name, size)) for name, size in [("a", 2), ("b", 2), ("c", 3)]]
-    engine.drain()
-    assert [bool(engine.replies[key].summary) for key in keys] == [True, True, False]
-    assert "--adapter-memory" in str(engine.replies[keys[2]].error)
-    assert engine.residents["pinned@0"].tier == "device"

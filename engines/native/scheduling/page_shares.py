@@ -1,0 +1,74 @@
+"""Counts the KV pages of each tenant, adapter and request, to choose whom to preempt."""
+
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+from engines.native.scheduling.sequence import Sequence, SequenceGroup
+
+
+@dataclass(eq=False, slots=True)
+class _Flow:
+    """A tenant, an adapter or a request, or all of them together."""
+
+    pages: int = 0
+    parts: dict[Hashable, "_Flow"] = field(default_factory=dict)
+    sequences: dict[Sequence, int] = field(default_factory=dict)
+    """A request's sequences, oldest first, with the pages that each has."""
+
+
+class PageShares:
+    """A page that several sequences share counts for each of them."""
+
+    def __init__(self) -> None:
+        self._root = _Flow()
+
+    def recount(self, sequence: Sequence) -> None:
+        """Call this whenever the length of the sequence's page table has changed."""
+        owners, flows = sequence.seq_group.owners, [self._root]
+        for key in owners:
+            if key not in flows[-1].parts:
+                flows[-1].parts[key] = _Flow()
+            flows.append(flows[-1].parts[key])
+        request, pages = flows[-1], len(sequence.page_table)
+        change = pages - request.sequences.get(sequence, 0)
+        request.sequences[sequence] = pages
+        if not pages:
+            del request.sequences[sequence]
+        for flow in flows:
+            flow.pages += change
+        for parent, owner in zip(flows, owners, strict=False):
+            if not parent.parts[owner].pages:
+                del parent.parts[owner]
+
+    def held_by(self, seq_group: SequenceGroup) -> dict[Sequence, int]:
+        """Return the request's sequences that have pages, oldest first."""
+        flow = self._root
+        for key in seq_group.owners:
+            if key not in flow.parts:
+                return {}
+            flow = flow.parts[key]
+        return flow.sequences
+
+    def rivals(self, seq_group: SequenceGroup, least: Callable[[int], int]) -> Iterator[Sequence]:
+        """Yield the sequences of those who hold more pages than the request's owners do.
+
+        First come the other tenants, then its tenant's other adapters, then its adapter's other
+        requests. `least` is given the pages of its own flow, and says how many a rival must have.
+        """
+        flow = self._root
+        for key in seq_group.owners:
+            own = flow.parts.get(key)
+            threshold = least(own.pages if own else 0)
+            rivals = [p for p in flow.parts.values() if p.pages >= threshold and p is not own]
+            yield from _richest_first(rivals)
+            if own is None:
+                return
+            flow = own
+
+
+def _richest_first(flows: list[_Flow]) -> Iterator[Sequence]:
+    """Among equals the newest comes first, and so does a request's newest sequence."""
+    for flow in sorted(flows[::-1], key=attrgetter("pages"), reverse=True):
+        yield from reversed(flow.sequences)
+        yield from _richest_first(list(flow.parts.values()))

@@ -1,0 +1,106 @@
+"""The wait queue: it shares prefill in tokens between tenants, then adapters, then requests.
+
+This is weighted fair queueing at each of those levels. A *flow* is one tenant, adapter or request.
+Imagine that all the flows of a level got tokens at the same rate: the queue serves the prompt that
+would then be finished first. So a short prompt overtakes long ones, a flow that has had more than
+its share waits, and prompts of one length run in turn, which is quicker than side by side.
+"""
+
+import itertools
+from bisect import bisect_left, insort
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from engines.native.scheduling.sequence import SequenceGroup
+
+_Ranked = tuple[int, int, "_Flow"]
+"""A sort key, the order of arrival to break ties, and the flow."""
+
+
+@dataclass(eq=False, slots=True)
+class _Flow:
+    key: Hashable
+    arrival: int
+    served: int
+    """The tokens that it has had, counted from the mean of its level when it joined."""
+    tokens: int = 0
+    """The tokens left in its next prompt. A flow with none is not waiting."""
+    seq_group: SequenceGroup | None = None
+    """The request that this prompt belongs to."""
+    parts: dict[Hashable, "_Flow"] = field(default_factory=dict)
+    parts_served: int = 0
+    waiting: list[_Ranked] = field(default_factory=list)
+    """The parts that wait, sorted by what they will have had when their next prompt is done."""
+    ahead: list[_Ranked] = field(default_factory=list)
+    """The parts that left with more than their share. They count until the rest catch up."""
+
+    @property
+    def mean_served(self) -> int:
+        return self.parts_served // max(len(self.parts), 1)
+
+    def update(self, part: "_Flow", served: int, tokens: int, group: SequenceGroup | None) -> None:
+        """Charge a part for `served` more tokens, and note what it wants next."""
+        ranking, rank = self._rank(part)
+        del ranking[bisect_left(ranking, rank)]
+        part.served += served
+        self.parts_served += served
+        part.tokens, part.seq_group = tokens, group
+        insort(*self._rank(part))
+        while self.ahead and (not self.waiting or self.ahead[0][0] <= self.mean_served):
+            _, _, idle = self.ahead.pop(0)
+            self.parts_served -= idle.served
+            del self.parts[idle.key]
+
+    def join(self, key: Hashable, arrival: int) -> "_Flow":
+        part = _Flow(key, arrival, self.mean_served)
+        self.parts[key] = part
+        self.parts_served += part.served
+        insort(*self._rank(part))
+        return part
+
+    def _rank(self, part: "_Flow") -> tuple[list[_Ranked], _Ranked]:
+        ranking = self.waiting if part.tokens else self.ahead
+        return ranking, (part.served + part.tokens, part.arrival, part)
+
+
+class WaitQueue:
+    """The requests that have a prompt to compute. No operation walks through the others."""
+
+    def __init__(self) -> None:
+        self._root = _Flow(None, 0, 0)
+        self._members: set[SequenceGroup] = set()
+        self._arrivals = itertools.count()
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    def __contains__(self, seq_group: SequenceGroup) -> bool:
+        return seq_group in self._members
+
+    def first(self) -> SequenceGroup | None:
+        return self._root.waiting[0][2].seq_group if self._root.waiting else None
+
+    def put(self, seq_group: SequenceGroup, tokens: int, *, served: int = 0) -> None:
+        """Say how many tokens the request's next prompt needs, and how many it has just had.
+
+        A request that needs none leaves the queue.
+        """
+        if tokens:
+            self._members.add(seq_group)
+        elif seq_group in self._members:
+            self._members.remove(seq_group)
+        else:
+            return
+        flows = [self._root]
+        for key in seq_group.owners:
+            flows.append(flows[-1].parts.get(key) or flows[-1].join(key, next(self._arrivals)))
+        group = seq_group if tokens else None
+        for parent, part in reversed(list(itertools.pairwise(flows))):
+            parent.update(part, served, tokens, group)
+            tokens, group = 0, None
+            if parent.waiting:
+                _, _, first = parent.waiting[0]
+                tokens, group = first.tokens, first.seq_group
+
+    def discard(self, seq_group: SequenceGroup) -> None:
+        self.put(seq_group, 0)

@@ -1,0 +1,91 @@
+"""Shares the decode rows of a pass between tenants, then adapters, then requests.
+
+Each row is one token, so a plain round robin at each level gives equal shares. A sequence that
+gets no row is paused: it keeps its pages, and loses nothing but the pass.
+"""
+
+from collections import OrderedDict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from itertools import islice
+
+from engines.native.scheduling.sequence import Sequence, SequenceGroup
+
+
+@dataclass(eq=False, slots=True)
+class _Flow:
+    """A tenant, an adapter or a request, or all of them together."""
+
+    key: Hashable
+    sequences: dict[Sequence, None] = field(default_factory=dict)
+    """All its sequences, oldest first."""
+    parts: OrderedDict[Hashable, "_Flow"] = field(default_factory=OrderedDict)
+    """The flows of the next level, in the order of their turns. A request has none."""
+
+    def take(self, count: int) -> list[Sequence]:
+        # A request runs its oldest sequences, so that the others take no more pages meanwhile.
+        if count >= len(self.sequences) or not self.parts:
+            return list(islice(self.sequences, count))
+        if count <= len(self.parts):
+            return [self._take_one() for _ in range(count)]
+        rows = dict.fromkeys(self.parts.values(), 0)
+        wanting = list(rows)
+        while count:
+            # Whole rounds are dealt at once. What a small flow cannot use is dealt again.
+            rounds = max(count // len(wanting), 1)
+            for part in wanting[:count]:
+                dealt = min(rounds, len(part.sequences) - rows[part])
+                rows[part] += dealt
+                count -= dealt
+                self.parts.move_to_end(part.key)
+            wanting = [part for part in wanting if rows[part] < len(part.sequences)]
+        return [sequence for part, share in rows.items() for sequence in part.take(share)]
+
+    def _take_one(self) -> Sequence:
+        flow = self
+        while parts := flow.parts:
+            flow = next(iter(parts.values()))
+            parts.move_to_end(flow.key)
+        return next(iter(flow.sequences))
+
+
+class RoundRobin:
+    """The sequences in decode. Choosing rows costs in proportion to the rows chosen."""
+
+    def __init__(self) -> None:
+        self._root = _Flow(None)
+
+    def __len__(self) -> int:
+        return len(self._root.sequences)
+
+    def take(self, count: int) -> list[Sequence]:
+        """Return the sequences whose turn it is, at most `count` of them."""
+        return self._root.take(count)
+
+    def count(self, seq_group: SequenceGroup) -> int:
+        flow = self._root
+        for key in seq_group.owners:
+            if key not in flow.parts:
+                return 0
+            flow = flow.parts[key]
+        return len(flow.sequences)
+
+    def add(self, sequence: Sequence) -> None:
+        flow = self._root
+        flow.sequences[sequence] = None
+        for key in sequence.seq_group.owners:
+            if key not in flow.parts:
+                flow.parts[key] = _Flow(key)
+            flow = flow.parts[key]
+            flow.sequences[sequence] = None
+
+    def discard(self, sequence: Sequence) -> None:
+        flow = self._root
+        if sequence not in flow.sequences:
+            return
+        del flow.sequences[sequence]
+        for key in sequence.seq_group.owners:
+            parent, flow = flow, flow.parts[key]
+            del flow.sequences[sequence]
+            if not flow.sequences:
+                del parent.parts[key]
