@@ -69,6 +69,7 @@ class PageShares:
 
 def _richest_first(flows: list[_Flow]) -> Iterator[Sequence]:
     """Among equals the newest comes first, and so does a request's newest sequence."""
-    for flow in sorted(flows[::-1], key=attrgetter("pages"), reverse=True):
+    flows.sort(key=attrgetter("pages"))
+    for flow in reversed(flows):
         yield from reversed(flow.sequences)
         yield from _richest_first(list(flow.parts.values()))

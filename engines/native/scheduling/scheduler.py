@@ -88,6 +88,9 @@ class Scheduler:
         for row, sequence in enumerate(sampled_seqs):
             sequence.sample_row = row
         self._page_line.end_pass(batch, len(sampled_seqs))
+        if "kv_cache" in batch.blocked and batch.sequences >= self._max_sequences:
+            # The pass is full, so more pages would not have put anyone else in it.
+            batch.blocked = batch.blocked - {"kv_cache"} | {"sequences"}
         return batch
 
     def _line_up(self, seq_group: SequenceGroup, *, served: int = 0) -> None:

@@ -236,7 +236,7 @@ def lines_run(work):
 WAITS = {
     "for a row": ({}, lambda index: {}),
     "for a row, on many adapters": ({}, lambda index: {"adapter": ref(f"a{index % 500}")}),
-    "for pages": ({"pages": 64 * 140}, lambda index: {}),
+    "for pages": ({"pages": 64 * 190}, lambda index: {}),
     "for a place on the device": ({"loras": 1}, lambda index: {"adapter": ref(f"a{index % 500}")}),
     "for room on the host": ({"host": 1}, lambda index: {"adapter": ref(f"a{index % 500}")}),
     "for a read": ({}, lambda index: {"adapter": ref(f"hung{index % 500}")}),
@@ -256,7 +256,7 @@ def test_a_step_costs_the_same_with_2048_waiting_as_with_none(wait):
         for index in range(waiting):
             length = 600 if wait == "for pages" else 1
             engine.submit([index + 1] * length, max_tokens=FOREVER, **options(index))
-        engine.run(140, seconds=0)
+        engine.run(300, seconds=0)
         # The median leaves out the few steps in which a turn changes hands.
         costs.append(median(lines_run(partial(engine.step, 0)) for _ in range(9)))
         assert engine.load.waiting >= waiting and engine.steps[-1].sequences >= 50
