@@ -5,19 +5,21 @@ import errno
 import gc
 import logging
 import os
-import resource
 import signal
 import socket
+import sys
 import threading
 import time
 from collections.abc import Awaitable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import uvicorn
 import uvloop
 
 from adapters.errors import LoraplexError
+from app.runtime.acceptor import Acceptor, raise_file_limit
+from app.runtime.connection import Connection, Owner
 from app.runtime.summary import summarize
 from app.server import Server
 from engines.protocol import Engine
@@ -39,24 +41,50 @@ def run(server: Server) -> int:
     except LoraplexError as error:
         _report(error)
         return 1
-    # Every open stream is a file descriptor, and the usual soft limit is 1,024.
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    raise_file_limit()
     gc.set_threshold(10_000)
+    # While a thread does text work, the event loop waits this long for the GIL at every event.
+    sys.setswitchinterval(0.0005)
     return uvloop.run(_Process(server, listener).run())
 
 
-class _Http(uvicorn.Server):
-    """This uvicorn server leaves signals to `_Process`.
+class HttpServer(uvicorn.Server):
+    """This uvicorn server leaves accepting to an `Acceptor`, and signals to `_Process`.
 
     uvicorn would close the port at the first signal, while a load balancer still sends requests to
     it.
     """
 
+    def __init__(self, app: Any, listener: socket.socket, keep_alive: int) -> None:
+        config = uvicorn.Config(
+            app,
+            http="httptools",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=keep_alive,
+            timeout_graceful_shutdown=2,
+        )
+        super().__init__(config)
+        self._acceptor = Acceptor(listener, self._connect)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets=[])
+        self._acceptor.start()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._acceptor.close()
+        await super().shutdown()
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield
+
+    def _connect(self, owner: Owner) -> Connection:
+        return Connection(owner, config=self.config, server_state=self.server_state, app_state={})
 
 
 class _Process:
@@ -70,20 +98,8 @@ class _Process:
     async def run(self) -> int:
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
-        config = uvicorn.Config(
-            self._server,
-            http="httptools",
-            ws="none",
-            lifespan="off",
-            log_config=None,
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            timeout_keep_alive=self._server.settings.keep_alive,
-            timeout_graceful_shutdown=2,
-        )
-        http = _Http(config)
-        listening = asyncio.create_task(http.serve([self._listener]))
+        http = HttpServer(self._server, self._listener, self._server.settings.keep_alive)
+        listening = asyncio.create_task(http.serve())
         status = 1
         try:
             status = await self._serve()

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from pydantic import ByteSize
 
 from adapters.sources.folders import printable
+from app.runtime.acceptor import max_requests
 from engines.protocol import EngineInfo
 
 if TYPE_CHECKING:
@@ -38,6 +39,7 @@ def summarize(service: "Service", listener: socket.socket) -> dict[str, str]:
         "batching": ", ".join(limits),
         "adapters": _adapters(service.registry.names(), settings.pin),
         "keys": f"API key {_on(settings.api_key)}, admin key {_on(settings.admin_key)}",
+        "requests": f"up to {max_requests():,} at once, by the limit on open files",
         "url": f"{url}/v1",
         "dashboard": f"{url}/dashboard",
     }
