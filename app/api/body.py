@@ -1,47 +1,60 @@
 """This module reads a request's body into a validated model, whatever its Content-Type says."""
 
+from collections.abc import AsyncIterator
 from functools import partial
-from itertools import accumulate
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import msgspec
 from pydantic import BaseModel, ValidationError
 from starlette.requests import Request
 
 from app.api import limits
+from app.api.body_budget import BodyBudget
+from app.api.json_input import parse_json
 from app.errors import ApiError
-from app.generation.threads import offload
+from app.generation.threads import choose_lane, offload
+
+__all__ = ["parse_json", "read_body"]
 
 Model = TypeVar("Model", bound=BaseModel)
 
-_LARGE_BODY = 64 * 2**10
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}:'))
+_BUDGET = BodyBudget()
 
 
 async def read_body(request: Request, model: type[Model]) -> Model:
-    """Read and validate the body, or raise an `ApiError`. A large one is parsed in a thread."""
+    """Read and validate the body, or raise an `ApiError`. A large one is parsed in a thread.
+
+    The body's size also decides which threads do the rest of the request's text work.
+    """
     raw = await _read(request)
-    return await offload(partial(_parse, raw, model), when=len(raw) > _LARGE_BODY)
+    # The connection leaves this if the process is short of file descriptors.
+    if refusal := getattr(request.state, "refusal", None):
+        raise refusal
+    choose_lane(len(raw))
+    return await offload(partial(_parse, raw, model), when=len(raw) > limits.SMALL_BODY_BYTES)
 
 
-def parse_json(raw: bytes) -> Any:
-    _check_structure(raw)
-    try:
-        return msgspec.json.decode(raw)
-    except (msgspec.MsgspecError, ValueError) as error:
-        raise ApiError(f"The body is not valid UTF-8 JSON: {error}", code="invalid_json") from None
-
-
-async def _read(request: Request) -> bytes:
+async def _read(request: Request) -> bytearray:
     declared = request.headers.get("content-length", "")
     _check_size(int(declared) if declared.isdecimal() else 0)
-    chunks, size = [], 0
-    async for chunk in request.stream():
-        size += len(chunk)
-        _check_size(size)
-        chunks.append(chunk)
-    # Windows editors start a file with a byte order mark, which JSON does not allow.
-    return b"".join(chunks).removeprefix(b"\xef\xbb\xbf")
+    received, chunks = bytearray(), request.stream()
+    async for chunk in chunks:
+        received += chunk
+        if len(received) > limits.SMALL_BODY_BYTES:
+            await _read_rest(request, chunks, received)
+    return received
+
+
+async def _read_rest(request: Request, chunks: AsyncIterator[bytes], received: bytearray) -> None:
+    """Read a large body to its end, and charge it to the budget until the response has ended."""
+    # FastAPI closes this stack after the response, as it does for uploaded files.
+    charge = request.scope["fastapi_middleware_astack"].enter_context(_BUDGET.charge())
+    async with _BUDGET.uploading(charge):
+        chunk: bytes | None = b""
+        while chunk is not None:
+            received += chunk
+            _check_size(len(received))
+            _BUDGET.grow(charge, len(received))
+            chunk = await anext(chunks, None)
 
 
 def _check_size(size: int) -> None:
@@ -53,41 +66,15 @@ def _check_size(size: int) -> None:
         )
 
 
-def _parse(raw: bytes, model: type[Model]) -> Model:
-    data = parse_json(raw)
+def _parse(raw: bytearray, model: type[Model]) -> Model:
+    # Windows editors start a file with a byte order mark, which JSON does not allow.
+    data = parse_json(bytes(raw).removeprefix(b"\xef\xbb\xbf"))
     if not isinstance(data, dict):
         raise ApiError("The body must be a JSON object.", code="invalid_json")
     try:
         return model.model_validate(data)
     except ValidationError as error:
         raise _refusal(error) from None
-
-
-def _check_structure(raw: bytes) -> None:
-    """Refuse JSON that has too many parts or is nested too deeply.
-
-    Parsing holds the GIL and would stall every stream, so this check comes before it.
-    """
-    marks = _structural_marks(raw)
-    if len(marks.translate(None, b"]}")) > limits.JSON_PARTS:
-        raise ApiError(
-            f"The body has more than {limits.JSON_PARTS} objects, arrays and keys. "
-            "Split the request."
-        )
-    # Valid JSON within the limit above has no more brackets than this slice keeps.
-    brackets = marks.replace(b":", b"")[: 2 * limits.JSON_PARTS]
-    depths = accumulate(1 if bracket in b"[{" else -1 for bracket in brackets)
-    if max(depths, default=0) > limits.JSON_DEPTH:
-        raise ApiError(f"The body is nested more than {limits.JSON_DEPTH} deep. Flatten it.")
-
-
-def _structural_marks(raw: bytes) -> bytes:
-    """Return the brackets and colons that lie outside strings, without a loop in Python."""
-    # Once the escapes are gone, every quote opens or closes a string.
-    unescaped = raw.replace(b"\\\\", b"").replace(b'\\"', b"")
-    # Most strings are now empty, and dropping those keeps the split below short.
-    marks = unescaped.translate(None, _NOT_STRUCTURE).replace(b'""', b"")
-    return b"".join(marks.split(b'"')[::2])
 
 
 def _refusal(error: ValidationError) -> ApiError:

@@ -1,6 +1,6 @@
 """This module encodes and checks prompts, and builds the text that `echo` shows."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -8,7 +8,9 @@ from app.errors import ApiError
 from app.generation.detokenizer import Detokenizer
 from app.generation.tokenizer import Tokenizer
 
-Prompt = str | list[int]
+Prompt = str | Sequence[int]
+
+_WINDOW_CHARACTERS = 2**16
 
 
 @dataclass(frozen=True)
@@ -20,18 +22,31 @@ class Echo:
     """Each offset says where one of the prompt's tokens starts in `text`."""
 
 
+def max_characters(limit: int) -> int:
+    """Return the longest text that is tokenized where `limit` tokens are allowed.
+
+    A tokenizer's time and memory follow the characters, and a token can stand for very many.
+    """
+    return max(2**21, 8 * limit)
+
+
 def encode(
     tokenizer: Tokenizer, text: str, *, add_special_tokens: bool, limit: int
 ) -> list[int] | None:
-    """Return the text's token ids, or None if a prefix is already far over `limit` tokens.
+    """Return the text's token ids, or None if it is far over `limit` tokens or `max_characters`.
 
-    Growing prefixes are tried first, so that a huge text is never tokenized whole.
+    A text that may be too long is first counted a window at a time, which takes little memory and
+    stops as soon as the answer is plain.
     """
-    size = 8 * limit
-    while size < len(text):
-        if len(tokenizer.encode(text[:size], add_special_tokens=False)) > 1.25 * limit + 64:
-            return None
-        size *= 4
+    if len(text) > max_characters(limit):
+        return None
+    if len(text.encode(errors="replace")) > 4 * limit:
+        window, count = min(8 * limit, _WINDOW_CHARACTERS), 0
+        for start in range(0, len(text), window):
+            count += len(tokenizer.encode(text[start : start + window], add_special_tokens=False))
+            # The margin covers the tokens that the windows' edges split.
+            if count > 1.25 * limit + 64:
+                return None
     return tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
 

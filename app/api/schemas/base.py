@@ -1,5 +1,6 @@
 """Every body is read strictly: null means the default, and an unknown field is refused."""
 
+from array import array
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, TypeVar
 
@@ -37,6 +38,16 @@ def expecting(what: str) -> WrapValidator:
             raise ValueError(f"Expected {what}") from None
 
     return WrapValidator(validate)
+
+
+def _keep_array(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+    if isinstance(value, array):
+        return value or handler([])
+    return handler(value)
+
+
+PACKED = WrapValidator(_keep_array)
+"""With this, a list of token ids may be the `array` that `parse_json` makes of very many."""
 
 
 def listed(value: str | list[str]) -> tuple[str, ...]:

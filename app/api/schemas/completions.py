@@ -6,11 +6,11 @@ from typing import Annotated, ClassVar
 from pydantic import Field
 
 from app.api import limits
-from app.api.schemas.base import Count, Items, expecting
+from app.api.schemas.base import PACKED, Count, Items, expecting
 from app.api.schemas.sampling import Choices, SamplingBody, TopLogprobs
 from app.generation.prompts import Prompt
 
-TokenIds = Annotated[Items[int], Field(min_length=1)]
+TokenIds = Annotated[Items[int], Field(min_length=1), PACKED]
 Prompts = Annotated[
     str
     | TokenIds

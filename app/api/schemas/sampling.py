@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import msgspec
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from app.api import limits
 from app.api.schemas.base import (
@@ -33,12 +33,22 @@ Stop = Annotated[
     ),
 ]
 BadWords = Annotated[Items[Word], Field(max_length=limits.BAD_WORDS)]
+
+
+def _check_bias_count(biases: Any) -> Any:
+    """Count the biases first. pydantic would check each one before it counts them."""
+    if isinstance(biases, dict) and len(biases) > limits.BIASED_TOKENS:
+        raise ValueError("There are too many")
+    return biases
+
+
 LogitBias = Annotated[
     dict[
         Annotated[str, Field(pattern=r"^-?[0-9]{1,18}$")],
         Annotated[float, Field(ge=-100, le=100)],
     ],
     Field(max_length=limits.BIASED_TOKENS),
+    BeforeValidator(_check_bias_count),
     expecting(f"up to {limits.BIASED_TOKENS} token ids, each with a bias from -100 to 100"),
 ]
 

@@ -5,7 +5,7 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from app.api import limits
-from app.api.schemas.base import Addressed, Items
+from app.api.schemas.base import PACKED, Addressed, Items
 from app.api.schemas.chat import Conversation, Message
 
 
@@ -30,4 +30,4 @@ class TokenizeBody(Conversation):
 
 
 class DetokenizeBody(Addressed):
-    tokens: Items[int]
+    tokens: Annotated[Items[int], PACKED]
