@@ -2,12 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import Any, Protocol
 
-import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -16,18 +16,22 @@ from adapters.errors import LoraplexError
 from adapters.identity import AdapterRef
 from app.api import limits
 from app.api.errors import CLIENT_CLOSED, as_api_error, error_body
+from app.api.json_output import encode, fragments, pieces
 from app.api.schemas.base import Json
 from app.api.state import service_of
 from app.generation.job import ChoiceDelta, GenerationJob, RequestHead
 from app.generation.run import Run
-from app.generation.threads import offload
+from app.generation.threads import offload, offload_piece
 from app.serving.admission import Ticket
 from app.serving.submission import submit
 
 logger = logging.getLogger(__name__)
 
-_encode = msgspec.json.Encoder().encode
-_INLINE_TOKENS = 256
+_INLINE_ENTRIES = 4096
+_BUFFERED_BYTES = 16 * 2**20
+"""An answer up to this size has a Content-Length. A larger one is sent while it is written."""
+_LAG_SECONDS = 0.05
+"""A stream whose events take longer than this to send is lagging behind the engine."""
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -46,7 +50,7 @@ class Endpoint(Protocol):
         """Build the job for this adapter. It is called again if the adapter's files change."""
 
     def whole(self, run: Run, choices: list[ChoiceDelta]) -> Json:
-        """Return the body of a response that is not streamed."""
+        """Return the body of a response that is not streamed. Long arrays may be iterators."""
 
     def events(self, run: Run, deltas: list[ChoiceDelta]) -> list[Json]:
         """Return the stream events for these deltas. `run.done` is true in the last call."""
@@ -81,41 +85,65 @@ class Reply(Response):
             if not self._begun:
                 await Response(status_code=CLIENT_CLOSED)(scope, receive, send)
 
-    async def _send_whole(self, request: Request, send: Send, _: asyncio.Timeout) -> None:
+    async def _send_whole(self, request: Request, send: Send, timeout: asyncio.Timeout) -> None:
         async with self._submit(request) as run:
             choices = await run.whole()
-        body = await offload(
-            lambda: _encode(self._endpoint.whole(run, choices)), when=_is_heavy(choices)
-        )
+        build = partial(self._endpoint.whole, run, choices)
+        if not _is_heavy(run, choices):
+            self._begun = True
+            return await json_response(build())(request.scope, request.receive, send)
+        unwritten = pieces(fragments(await offload(build)))
+        written, size = deque[bytes](), 0
+        while size <= _BUFFERED_BYTES and (piece := await _next_piece(unwritten)):
+            written.append(piece)
+            size += len(piece)
+        headers = [(b"content-type", b"application/json")]
+        if size <= _BUFFERED_BYTES:
+            headers.append((b"content-length", b"%d" % size))
         self._begun = True
-        await json_response(body)(request.scope, request.receive, send)
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        while piece := written.popleft() if written else await _next_piece(unwritten):
+            await _send_body(send, timeout, piece)
+        await _send_body(send, timeout, b"", more=False)
 
     async def _send_events(self, request: Request, send: Send, timeout: asyncio.Timeout) -> None:
-        now = asyncio.get_running_loop().time
+        call_later = asyncio.get_running_loop().call_later
+        last = b""
         try:
             async with self._submit(request) as run:
                 self._begun = True
                 # The list is copied because middleware adds to it.
                 headers = list(_STREAM_HEADERS)
                 await send({"type": "http.response.start", "status": 200, "headers": headers})
-                while True:
+                while not run.done:
                     deltas = await run.next_deltas()
-                    body = await offload(partial(self._frame, run, deltas), when=_is_heavy(deltas))
-                    if run.done:
+                    if run.done and not _is_heavy(run, deltas):
+                        # These go out with the end of the stream, once the request is recorded.
+                        last = _frames(self._endpoint.events(run, deltas))
                         break
-                    # `send` waits only while the socket is full.
-                    _reschedule(timeout, now() + limits.STALLED_READER_SECONDS)
-                    await send({"type": "http.response.body", "body": body, "more_body": True})
-                    _reschedule(timeout, None)
+                    lagging = call_later(_LAG_SECONDS, run.read_ahead)
+                    try:
+                        await self._send_deltas(send, timeout, run, deltas)
+                    finally:
+                        lagging.cancel()
         except Exception as error:
             if not self._begun:
                 raise
             if not isinstance(error, LoraplexError):
                 logger.exception("A stream failed")
             # The error is sent as an event, because SDKs take a silent close for success.
-            body = _frames([error_body(as_api_error(error))])
-        _reschedule(timeout, now() + limits.STALLED_READER_SECONDS)
-        await send({"type": "http.response.body", "body": body + self._endpoint.end_of_stream})
+            last = _frames([error_body(as_api_error(error))])
+        await _send_body(send, timeout, last + self._endpoint.end_of_stream, more=False)
+
+    async def _send_deltas(
+        self, send: Send, timeout: asyncio.Timeout, run: Run, deltas: list[ChoiceDelta]
+    ) -> None:
+        build = partial(self._endpoint.events, run, deltas)
+        if not _is_heavy(run, deltas):
+            return await _send_body(send, timeout, _frames(build()))
+        unwritten = pieces(_frame_fragments(await offload(build)))
+        while piece := await _next_piece(unwritten):
+            await _send_body(send, timeout, piece)
 
     def _submit(self, request: Request) -> AbstractAsyncContextManager[Run]:
         def keep_ticket(ticket: Ticket) -> None:
@@ -130,25 +158,46 @@ class Reply(Response):
             on_admitted=keep_ticket,
         )
 
-    def _frame(self, run: Run, deltas: list[ChoiceDelta]) -> bytes:
-        return _frames(self._endpoint.events(run, deltas))
-
 
 def json_response(content: Any) -> Response:
-    body = content if isinstance(content, bytes) else _encode(content)
+    body = content if isinstance(content, bytes) else encode(content)
     return Response(body, media_type="application/json")
 
 
 def _frames(events: Iterable[Json]) -> bytes:
-    return b"".join([b"data: %b\n\n" % _encode(event) for event in events])
+    return b"".join([b"data: %b\n\n" % encode(event) for event in events])
 
 
-def _is_heavy(deltas: list[ChoiceDelta]) -> bool:
-    """Return whether formatting these deltas could take long enough to need a thread.
+def _frame_fragments(events: Iterable[Json]) -> Iterator[bytes]:
+    for event in events:
+        yield b"data: "
+        yield from fragments(event)
+        yield b"\n\n"
 
-    With 20 alternatives each, `_INLINE_TOKENS` tokens take some milliseconds.
-    """
-    return sum([len(d.tokens) + len(d.prompt_logprobs) for d in deltas]) > _INLINE_TOKENS
+
+def _is_heavy(run: Run, deltas: list[ChoiceDelta]) -> bool:
+    """Return whether writing these deltas could take some milliseconds, and so needs a thread."""
+    request = run.job.request
+    per_token = 1 + (request.sampling.logprobs or 0)
+    entries = 0
+    for delta in deltas:
+        entries += (len(delta.tokens) + len(delta.prompt_logprobs)) * per_token
+        if delta.first:
+            # A first delta may repeat its prompt, as text or ids, which is far less work.
+            entries += len(request.prompts[run.prompt_index(delta.index)]) // 32
+    return entries > _INLINE_ENTRIES
+
+
+async def _next_piece(unwritten: Iterator[bytes]) -> bytes:
+    """Write the next piece of a large answer. It is empty after the last one."""
+    return await offload_piece(lambda: next(unwritten, b""))
+
+
+async def _send_body(send: Send, timeout: asyncio.Timeout, body: bytes, more: bool = True) -> None:
+    # `send` waits only while the socket is full.
+    _reschedule(timeout, asyncio.get_running_loop().time() + limits.STALLED_READER_SECONDS)
+    await send({"type": "http.response.body", "body": body, "more_body": more})
+    _reschedule(timeout, None)
 
 
 async def _expire_on_disconnect(receive: Receive, timeout: asyncio.Timeout) -> None:

@@ -3,6 +3,7 @@
 from app.generation.detokenizer import Detokenizer, StopStrings
 from app.generation.job import ChoiceDelta, GenerationJob
 from app.generation.tokenizer import Tokenizer
+from engines.packed_logprobs import PackedLogprobs
 from engines.protocol import Delta
 
 
@@ -45,7 +46,9 @@ class Choice:
                 break
         count = self._tokens - before
         if delta.logprobs:
-            pending.logprobs += delta.logprobs[:count]
+            if not isinstance(pending.logprobs, PackedLogprobs):
+                pending.logprobs = PackedLogprobs()
+            pending.logprobs.extend(delta.logprobs[:count])
         if delta.prompt_logprobs:
             pending.prompt_logprobs = delta.prompt_logprobs
         if finish_reason:

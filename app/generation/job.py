@@ -1,5 +1,7 @@
 """These types carry a request from a route to the engine, and its output back."""
 
+from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from engines.protocol import FinishReason, Logprobs, Request
@@ -38,9 +40,9 @@ class ChoiceDelta:
     first: bool
     """This is true for a choice's first delta."""
     text: str = ""
-    tokens: list[int] = field(default_factory=list)
-    offsets: list[int] = field(default_factory=list)
+    tokens: "array[int]" = field(default_factory=lambda: array("q"))
+    offsets: "array[int]" = field(default_factory=lambda: array("q"))
     """Each offset says where a token starts in the choice's whole text."""
-    logprobs: list[Logprobs] = field(default_factory=list)
-    prompt_logprobs: list[Logprobs] = field(default_factory=list)
+    logprobs: Sequence[Logprobs] = ()
+    prompt_logprobs: Sequence[Logprobs] = ()
     finish_reason: FinishReason | None = None

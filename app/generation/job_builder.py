@@ -6,6 +6,7 @@ from adapters.identity import AdapterRef
 from app.errors import ApiError
 from app.generation import prompts
 from app.generation.job import GenerationJob
+from app.generation.logprob_limit import check_entries
 from app.generation.params import SamplingParams
 from app.generation.seeds import choice_seeds
 from app.generation.tokenizer import Tokenizer
@@ -42,16 +43,18 @@ def tokenize(
             tokenizer, prompt, add_special_tokens=add_special_tokens, limit=limit
         )
         if tokens is None:
+            most = prompts.max_characters(limit)
+            excess = f"over {most} characters" if len(prompt) > most else "more"
             raise ApiError(
                 f"This model's maximum context length is {limit} tokens, and `{param}` alone has "
-                "more. Shorten it.",
+                f"{excess}. Shorten it.",
                 param=param,
                 code="context_length_exceeded",
             )
         prompt = prompts.or_bos(tokenizer, tokens, param)
     prompts.check_fits(len(prompt), max_tokens, info.max_model_len, param)
     prompts.check_token_ids(prompt, info.vocab_size, param)
-    return prompt
+    return list(prompt)
 
 
 def build_job(
@@ -73,6 +76,9 @@ def build_job(
     `end_token` is an extra end-of-sequence token, such as the one that an adapter was trained with.
     """
     _check_lengths(params, max_tokens, grammar)
+    # An open-ended reply mostly ends long before the context does. `Run` counts it as it grows.
+    length = params.min_tokens if params.open_ended and not params.ignore_eos else max_tokens
+    check_entries(len(tokens) * choices * length, logprobs, params.logprobs_field)
     prompts.check_token_ids(params.stop_token_ids, info.vocab_size, "stop_token_ids")
     own_ends = [end_token] if end_token is not None and end_token < info.vocab_size else []
     ends = () if params.ignore_eos else (*tokenizer.eos_token_ids, *own_ends)

@@ -27,3 +27,7 @@ class SamplingParams:
     cache_salt: str | None = None
     grammar_field: str = "response_format"
     """An error names this field of the request if the engine cannot enforce a grammar."""
+    logprobs_field: str = "logprobs"
+    """An error names this field if the request asks for too many log-probabilities."""
+    open_ended: bool = False
+    """This is true if the request sets no `max_tokens`, and so may use the rest of the context."""

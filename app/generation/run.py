@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from app.generation.choice import Choice
 from app.generation.job import ChoiceDelta, GenerationJob
+from app.generation.logprob_limit import check_entries
 from app.generation.tokenizer import Tokenizer
 from engines.protocol import Delta, EngineInfo, Generation, Summary
 
@@ -36,6 +37,13 @@ class Run:
         self._replayable = "seed" not in info.unsupported
         self._open = len(job.request.prompts) * len(job.request.seeds)
         self._choices = [Choice(job, index, tokenizer) for index in range(self._open)]
+        self._changed: dict[Choice, None] = {}
+        """These choices have output that has not been taken, in the order that it came."""
+        self._untaken_tokens = 0
+        self._ended = False
+        self._reader: asyncio.Task[None] | None = None
+        self._news = asyncio.Event()
+        self._error: Exception | None = None
 
     @property
     def summary(self) -> Summary:
@@ -56,28 +64,62 @@ class Run:
 
     async def next_deltas(self) -> list[ChoiceDelta]:
         """Wait for new output, and return one delta for each choice that has any."""
-        return [choice.take() for choice in await self._advance()]
+        if self._reader is None:
+            await self._advance()
+        elif not self._error:
+            await self._news.wait()
+            self._news.clear()
+        if self._error and not self._changed:
+            raise self._error
+        # The last deltas must go out together with the summary, which comes after them.
+        if self._reader and not self._open:
+            await asyncio.wait([self._reader])
+        changed, self._changed, self._untaken_tokens = self._changed, {}, 0
+        self.done = self._ended
+        return [choice.take() for choice in changed]
+
+    def read_ahead(self) -> None:
+        """Keep reading the engine from now on, even between calls of `next_deltas`.
+
+        Call this between those calls when the client lags. Output then waits in the choices,
+        where it is compact and counted, and stop strings still end their choices on time.
+        """
+        self._reader = self._reader or asyncio.create_task(self._read_to_end())
 
     async def whole(self) -> list[ChoiceDelta]:
         """Wait for the end, and return one delta for each choice with all of its output."""
-        while not self.done:
+        while not self._ended:
             await self._advance()
+        self.done = True
         return [choice.take() for choice in self._choices]
 
-    async def _advance(self) -> dict[Choice, None]:
-        """Process one batch of the engine's deltas, and return the changed choices in order."""
+    async def _read_to_end(self) -> None:
+        """Read until the generation ends. Closing it, as every caller must, ends this too."""
+        try:
+            while not self._ended:
+                await self._advance()
+                self._news.set()
+        except StopAsyncIteration:
+            # The generation was closed, so nobody reads on.
+            pass
+        except Exception as error:
+            self._error = error
+            self._generation.close()
+            self._news.set()
+
+    async def _advance(self) -> None:
+        """Add one batch of the engine's deltas to their choices."""
         if self._backlog:
             await asyncio.sleep(0)
         else:
             self._backlog = await anext(self._batches)
         deltas, self._backlog = self._backlog[:_DELTAS_PER_TURN], self._backlog[_DELTAS_PER_TURN:]
-        changed: dict[Choice, None] = {}
         count = 0
         for delta in deltas:
             choice = self._choices[delta.choice]
             if choice.finished:
                 continue
-            changed[choice] = None
+            self._changed[choice] = None
             count += choice.add(delta)
             if choice.finished:
                 self._open -= 1
@@ -85,10 +127,11 @@ class Run:
                     self._generation.stop(delta.choice)
         if count:
             self.completion_tokens += count
+            self._untaken_tokens += count
             self._on_tokens(count)
+            check_entries(self._untaken_tokens, self.job.request.sampling.logprobs)
         if not self._open:
             # The engine sends the summary after its last delta, and the last chunk needs it.
             async for _ in self._batches:
                 pass
-            self.done = True
-        return changed
+            self._ended = True

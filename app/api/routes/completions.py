@@ -1,14 +1,19 @@
 """This module serves POST /v1/completions."""
 
+from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import chain
 from statistics import fmean
+from typing import Any
 
+import msgspec
 from fastapi import APIRouter, Request, Response
 
 from adapters.identity import AdapterRef
 from app.api import limits
 from app.api.body import read_body
 from app.api.envelope import DONE, Envelope, finite
+from app.api.json_output import encode
 from app.api.openapi import documented
 from app.api.schemas.base import Json
 from app.api.schemas.completions import CompletionBody
@@ -66,6 +71,8 @@ class _Completion:
         self._candidates = body.best_of or body.n
         self._envelope = Envelope(service, body, "cmpl", "text_completion")
         self._echoes: list[prompts.Echo] = []
+        self._shared_tops: dict[int, list[msgspec.Raw]] = {}
+        """These are the echoed prompts' `top_logprobs`, written once for all their choices."""
 
     async def build_job(self, adapter: AdapterRef | None) -> GenerationJob:
         body = self._body
@@ -152,28 +159,42 @@ class _Completion:
         return choice
 
     def _logprobs(self, run: Run, delta: ChoiceDelta) -> Json:
-        tokens, offsets = delta.tokens, delta.offsets
-        scores: list[Logprobs | None] = [*delta.logprobs]
+        """Return a choice's `logprobs`. Its arrays are iterators, which run as they are written."""
+        tokens: Iterable[int] = delta.tokens
+        offsets: Iterable[int] = delta.offsets
+        logprobs: Iterable[float | None] = (finite(score.logprob) for score in delta.logprobs)
+        tops: Iterable[Any] = map(self._top, delta.tokens, delta.logprobs)
         if self._body.echo:
             prompt = run.prompt_index(delta.index)
             echo = self._echoes[prompt]
-            offsets = [len(echo.text) + offset for offset in offsets]
+            offsets = (len(echo.text) + offset for offset in delta.offsets)
             if delta.first:
-                tokens = run.job.request.prompts[prompt] + tokens
-                offsets = echo.offsets + offsets
+                tokens = chain(run.job.request.prompts[prompt], tokens)
+                offsets = chain(echo.offsets, offsets)
                 # The prompt's first token has no log-probability, because nothing precedes it.
-                scores = [None, *delta.prompt_logprobs, *scores]
+                echoed = (finite(score.logprob) for score in delta.prompt_logprobs)
+                logprobs = chain([None], echoed, logprobs)
+                tops = chain([None], self._prompt_tops(run, delta), tops)
         return {
-            "tokens": [self._envelope.token_label(token) for token in tokens],
-            "token_logprobs": [
-                None if score is None else finite(score.logprob) for score in scores
-            ],
-            "top_logprobs": [
-                None if score is None else self._top(token, score)
-                for token, score in zip(tokens, scores, strict=True)
-            ],
+            "tokens": map(self._envelope.token_label, tokens),
+            "token_logprobs": logprobs,
+            "top_logprobs": tops,
             "text_offset": offsets,
         }
+
+    def _prompt_tops(self, run: Run, delta: ChoiceDelta) -> Iterator[msgspec.Raw]:
+        prompt = run.prompt_index(delta.index)
+        if prompt in self._shared_tops:
+            yield from self._shared_tops[prompt]
+            return
+        written = []
+        following = run.job.request.prompts[prompt][1:]
+        for token, score in zip(following, delta.prompt_logprobs, strict=True):
+            top = msgspec.Raw(encode(self._top(token, score)))
+            yield top
+            if self._body.n > 1:
+                written.append(top)
+        self._shared_tops[prompt] = written
 
     def _top(self, token: int, score: Logprobs) -> dict[str, float]:
         """Return the log-probabilities of the likeliest tokens and of the actual one, by text.

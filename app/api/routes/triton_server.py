@@ -1,5 +1,6 @@
 """This module serves Triton Inference Server's generate and generate_stream routes."""
 
+from array import array
 from functools import partial
 
 from fastapi import APIRouter, Request, Response
@@ -121,7 +122,7 @@ class _Generate:
             "seed": run.seed(delta.index),
         }
         if self._body.return_log_probs:
-            logprobs = [finite(score.logprob) for score in delta.logprobs]
+            logprobs = array("d", (finite(score.logprob) for score in delta.logprobs))
             self._totals[delta.index] += sum(logprobs)
             outputs |= {"output_log_probs": logprobs, "cum_log_probs": self._totals[delta.index]}
         return outputs

@@ -1,6 +1,7 @@
 """This module defines the body of /v1/chat/completions."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, ConfigDict, Field, field_validator, model_validator
@@ -8,6 +9,7 @@ from pydantic import AfterValidator, ConfigDict, Field, field_validator, model_v
 from app.api import limits
 from app.api.schemas.base import Addressed, Count, Items, Json, Wire, expecting
 from app.api.schemas.sampling import SamplingBody, TopLogprobs, check_schema_size
+from app.generation.params import SamplingParams
 
 _NOT_VARIABLES = frozenset(
     [
@@ -175,3 +177,7 @@ class ChatBody(Conversation, SamplingBody):
         expecting('"none", "auto", "required", a named function or allowed tools'),
     ] = "auto"
     parallel_tool_calls: bool = True
+
+    def sampling_params(self) -> SamplingParams:
+        open_ended = self.max_completion_tokens is None and self.max_tokens is None
+        return replace(super().sampling_params(), open_ended=open_ended)

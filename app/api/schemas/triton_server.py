@@ -89,4 +89,5 @@ class GenerateBody(Wire):
             include_stop_str_in_output=True,
             ignore_eos=self.end_id == -1,
             stop_token_ids=() if self.end_id is None or self.end_id == -1 else (self.end_id,),
+            logprobs_field="return_log_probs",
         )

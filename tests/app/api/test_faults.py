@@ -160,7 +160,7 @@ async def test_a_huge_prompt_is_tokenized_off_the_loop_and_only_in_part(http, se
         return encode(text, **options)
 
     monkeypatch.setattr(service.tokenizer, "encode", watched)
-    text = "word " * 1_000_000
+    text = "word " * 400_000
     refusal(await http.post(COMPLETIONS, json={"prompt": text}))
     refusal(await http.post(CHAT, json={"messages": [{"role": "user", "content": text}]}))
     assert calls and all(size < 10_000 and not on_loop for size, on_loop in calls)
