@@ -1,6 +1,7 @@
 """This module builds a job from a request's parameters, and refuses what the engine cannot do."""
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 
 from adapters.identity import AdapterRef
 from app.errors import ApiError
@@ -54,7 +55,16 @@ def tokenize(
         prompt = prompts.or_bos(tokenizer, tokens, param)
     prompts.check_fits(len(prompt), max_tokens, info.max_model_len, param)
     prompts.check_token_ids(prompt, info.vocab_size, param)
-    return list(prompt)
+    return list(map(_token_ids(info.vocab_size).__getitem__, prompt))
+
+
+@cache
+def _token_ids(vocab_size: int) -> tuple[int, ...]:
+    """Return one `int` object for each id.
+
+    Prompts that share these take a fifth of the memory, and a million tokens are freed at once.
+    """
+    return tuple(range(vocab_size))
 
 
 def build_job(

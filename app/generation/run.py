@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
+from adapters.errors import LoraplexError
 from app.generation.choice import Choice
 from app.generation.job import ChoiceDelta, GenerationJob
 from app.generation.logprob_limit import check_entries
@@ -103,7 +104,8 @@ class Run:
             # The generation was closed, so nobody reads on.
             pass
         except Exception as error:
-            self._error = error
+            # A traceback would keep this run's output in memory, in a reference cycle.
+            self._error = error.with_traceback(None) if isinstance(error, LoraplexError) else error
             self._generation.close()
             self._news.set()
 
