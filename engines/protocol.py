@@ -3,7 +3,7 @@
 Everything here is called on the front end's event loop and never blocks it.
 """
 
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import Any, Literal, Protocol, runtime_checkable
 
 from msgspec import Struct
@@ -159,6 +159,8 @@ class Request(Struct, frozen=True, kw_only=True):
     cache_salt: str | None = None
     tenant: str = ""
     """A busy engine is shared between tenants first, then between adapters, then requests."""
+    lazy_logprobs: bool = False
+    """If this is true, a delta's `prompt_logprobs` may be a compact sequence instead of a list."""
 
 
 class Logprobs(Struct, frozen=True, array_like=True):
@@ -177,7 +179,7 @@ class Delta(Struct, frozen=True, array_like=True):
     finish_reason: FinishReason | None = None
     """The reason is set on each choice's last delta."""
     logprobs: list[Logprobs] | None = None
-    prompt_logprobs: list[Logprobs] | None = None
+    prompt_logprobs: Sequence[Logprobs] | None = None
     """If asked for, each choice's first delta has these for every prompt token but the first."""
 
 
@@ -280,8 +282,9 @@ class Generation(Protocol):
     def __aiter__(self) -> AsyncIterator[list[Delta]]:
         """Yield all deltas since the last read, until every choice has finished.
 
-        `AdapterError` is raised before any delta. So is `InvalidRequestError`, unless a grammar
-        fails midway. `EngineError` can be raised at any time.
+        `AdapterError` is raised before any delta, unless a paused request's adapter cannot be read
+        again. So is `InvalidRequestError`, unless a grammar fails midway. `EngineError` can be
+        raised at any time.
         """
 
     def stop(self, choice: int) -> None:

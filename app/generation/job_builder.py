@@ -129,6 +129,7 @@ def build_job(
         sampling=sampling,
         adapter=adapter,
         cache_salt=params.cache_salt or None,
+        lazy_logprobs=True,
     )
     return GenerationJob(
         request,

@@ -5,8 +5,6 @@ import contextlib
 import itertools
 from collections.abc import AsyncIterator, Mapping
 
-import msgspec
-
 from adapters.identity import AdapterInfo, AdapterRef
 from engines.mailbox import Mailbox
 from engines.native.process import messages
@@ -24,8 +22,6 @@ from engines.protocol import (
     StartupError,
     StepStats,
 )
-
-_FRAMES = msgspec.msgpack.Decoder(Frame)
 
 
 class NativeEngine:
@@ -128,7 +124,7 @@ class NativeEngine:
     async def _receive(self) -> Frame:
         try:
             size = int.from_bytes(await self._reader.readexactly(messages.HEADER_BYTES))
-            frame = _FRAMES.decode(await self._reader.readexactly(size))
+            frame = messages.decode_frame(await self._reader.readexactly(size))
         except (asyncio.IncompleteReadError, ConnectionError):
             raise EngineError(
                 "The engine's process ended unexpectedly. If the log gives no reason, the system "

@@ -4,6 +4,7 @@ from typing import Literal
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from adapters.errors import (
     AdapterChangedError,
@@ -12,6 +13,7 @@ from adapters.errors import (
     LoraplexError,
 )
 from adapters.identity import AdapterInfo, AdapterRef
+from engines.packed_logprobs import PackedLogprobs
 from engines.protocol import (
     Delta,
     EngineConfig,
@@ -88,6 +90,14 @@ class Refusal(Struct, tag=True):
         return kinds.get(self.kind, InvalidRequestError)(self.message)
 
 
+class PromptScores(Struct):
+    """A prompt's log-probabilities, which cross the socket packed, and once for all its choices."""
+
+    buffers: list[memoryview]
+    deltas: list[int]
+    """These are the positions in `Frame.deltas` of the deltas that carry them."""
+
+
 class Frame(Struct, omit_defaults=True):
     """All that happened in one step of the engine core. An empty frame is a heartbeat."""
 
@@ -104,8 +114,40 @@ class Frame(Struct, omit_defaults=True):
     config_checked: bool = False
     ready: EngineInfo | None = None
     fatal: str | None = None
+    prompt_scores: list[PromptScores] = []
+    """Only `encode` and `decode_frame` use this field."""
+
+
+_FRAMES = msgspec.msgpack.Decoder(Frame)
 
 
 def encode(message: Message | Frame) -> bytes:
+    if isinstance(message, Frame):
+        message = _with_prompt_scores(message)
     body = msgspec.msgpack.encode(message)
     return len(body).to_bytes(HEADER_BYTES) + body
+
+
+def decode_frame(body: bytes) -> Frame:
+    frame = _FRAMES.decode(body)
+    while frame.prompt_scores:
+        scores = frame.prompt_scores.pop()
+        packed = PackedLogprobs.from_buffers(scores.buffers)
+        for position in scores.deltas:
+            key, delta = frame.deltas[position]
+            frame.deltas[position] = key, replace(delta, prompt_logprobs=packed)
+    return frame
+
+
+def _with_prompt_scores(frame: Frame) -> Frame:
+    """Return the frame with its prompts' log-probabilities moved out of the deltas."""
+    deltas = list(frame.deltas)
+    # The choices of a prompt share one object.
+    by_identity: dict[int, PromptScores] = {}
+    for position, (key, delta) in enumerate(frame.deltas):
+        packed = delta.prompt_logprobs
+        if packed is not None and isinstance(packed, PackedLogprobs):
+            scores = by_identity.setdefault(id(packed), PromptScores(packed.to_buffers(), []))
+            scores.deltas.append(position)
+            deltas[position] = key, replace(delta, prompt_logprobs=None)
+    return replace(frame, deltas=deltas, prompt_scores=list(by_identity.values()))

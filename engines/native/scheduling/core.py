@@ -16,12 +16,14 @@ from engines.native.scheduling.adapter_cache import AdapterCache
 from engines.native.scheduling.cached_adapter import CachedAdapter
 from engines.native.scheduling.scheduler import Scheduler
 from engines.native.scheduling.sequence import ScheduledBatch, Sequence, SequenceGroup, StepOutput
+from engines.packed_logprobs import PackedLogprobs
 from engines.protocol import (
     Delta,
     FinishReason,
     Grammar,
     InvalidRequestError,
     Load,
+    Logprobs,
     PromptTokens,
     StepStats,
 )
@@ -268,9 +270,10 @@ class EngineCore:
         logprobs = None
         if sampling.logprobs is not None:
             logprobs = [output.logprobs[sequence]] if tokens else []
-        prompt_logprobs = None
+        prompt_logprobs: PackedLogprobs | list[Logprobs] | None = None
         if first and sampling.prompt_logprobs:
-            prompt_logprobs = sequence.prompt_logprobs
+            packed = sequence.prompt_logprobs
+            prompt_logprobs = packed if seq_group.request.lazy_logprobs else list(packed)
         self._frame.deltas.append(
             (seq_group.id, Delta(sequence.choice, tokens, reason, logprobs, prompt_logprobs))
         )

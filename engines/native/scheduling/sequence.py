@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from adapters.identity import Tier
 from engines.native.scheduling.cached_adapter import CachedAdapter
 from engines.native.scheduling.pages import hash_page
+from engines.packed_logprobs import PackedLogprobs
 from engines.protocol import Limit, Logprobs, Request, Sampling, Summary
 
 if TYPE_CHECKING:
@@ -86,8 +87,8 @@ class Sequence:
     """The hash that precedes its first page. It covers the adapter's content and the cache salt."""
     forks: list["Sequence"] = field(default_factory=list)
     """The prompt's other choices, which wait for this one to compute it."""
-    prompt_logprobs: list[Logprobs] = field(default_factory=list)
-    """The forks share this list."""
+    prompt_logprobs: PackedLogprobs = field(default_factory=PackedLogprobs)
+    """The forks share this object."""
     output: list[int] = field(default_factory=list)
     num_computed_tokens: int = 0
     """The tokens that have KV. Scheduled tokens count too, because steps run in order."""

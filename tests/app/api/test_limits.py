@@ -3,6 +3,7 @@
 import asyncio
 import json
 import threading
+import tracemalloc
 
 import httpx
 import pytest
@@ -157,6 +158,26 @@ async def test_an_answer_written_in_pieces_is_the_same(http, monkeypatch, path, 
     )
     varying = dict.fromkeys(["id", "created", "batching", "usage"])
     assert response.json() | varying == whole | varying
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_long_echo_for_many_choices_never_lies_in_memory_whole(
+    running, monkeypatch, stream
+):
+    monkeypatch.setattr(streams, "_BUFFERED_BYTES", 2**18)
+    sizes = []
+
+    async def send(message):
+        sizes.append(len(message.get("body", b"")))
+
+    body = {"prompt": [5] * 300, "n": 64, "echo": True, "logprobs": 20, "max_tokens": 1}
+    tracemalloc.start()
+    try:
+        await serve(running[0], COMPLETIONS, body | {"stream": stream}, send)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert sum(sizes) > 10**7 and max(sizes) < 2**19 and peak < sum(sizes)
 
 
 OPEN_CHAT = {"messages": HELLO, "logprobs": True, "top_logprobs": 9}

@@ -236,6 +236,7 @@ class Bare:
             assert reply.reasons.get(delta.choice) is None, "a delta came after the last"
             if reply.request.sampling.prompt_logprobs and delta.choice not in reply.tokens:
                 prompt = reply.request.prompts[delta.choice // len(reply.request.seeds)]
+                assert isinstance(delta.prompt_logprobs, list)
                 assert [e.logprob for e in delta.prompt_logprobs] == list(range(len(prompt) - 1))
             reply.tokens.setdefault(delta.choice, []).extend(delta.tokens)
             reply.reasons[delta.choice] = delta.finish_reason
