@@ -30,4 +30,4 @@ class AdapterInfo(Struct, frozen=True):
     tower_tensors: int = 0
     """This many tensors were left out, because text never passes through their modules."""
     content_hash: str = ""
-    """This is a cryptographic hash of what `digest` covers. Caches are keyed on it."""
+    """This is a cryptographic hash of the tensors and scales. Caches are keyed on it."""

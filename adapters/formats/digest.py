@@ -1,8 +1,9 @@
-"""This module assembles checked tensors into an `Adapter`, and computes its digest."""
+"""This module assembles checked tensors into an `Adapter`, and computes its two hashes."""
 
 import hashlib
+import json
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from operator import itemgetter
 
 import torch
@@ -22,27 +23,52 @@ def make_adapter(
     token_rows: Mapping[str, TokenRows],
     tower_tensors: int = 0,
 ) -> Adapter:
-    digest, content_hash = xxhash.xxh3_64(), hashlib.sha256()
-    for piece in _hashed_pieces(low_rank, replaced, token_rows):
-        digest.update(piece)
-        content_hash.update(piece)
+    digest = _digest(low_rank, replaced, token_rows)
+    content_hash = _content_hash(low_rank, replaced, token_rows)
     ranks = tuple(sorted({update.rank for update in low_rank.values()}))
-    info = AdapterInfo(format, digest.hexdigest(), ranks, tower_tensors, content_hash.hexdigest())
+    info = AdapterInfo(format, digest, ranks, tower_tensors, content_hash)
     return Adapter(info, low_rank, replaced, token_rows)
 
 
-def _hashed_pieces(
+def _digest(
     low_rank: Mapping[str, LowRank],
     replaced: Mapping[str, Tensor],
     token_rows: Mapping[str, TokenRows],
-) -> Iterator[bytes | memoryview]:
+) -> str:
+    """Return the short hash that users see. Its value is public, so what it covers is fixed."""
+    digest = xxhash.xxh3_64()
     for module in sorted(low_rank, key=_hashed_name):
         # The scale is hashed as float32, which is how it is applied, because alpha / r may differ
         # in the last bit of a float64 once it has been written and read again.
-        yield struct.pack("<f", low_rank[module].scale)
-    for name, tensor in sorted(_tensors(low_rank, replaced, token_rows), key=itemgetter(0)):
-        yield f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode()
-        yield tensor.contiguous().view(-1).view(torch.uint8).numpy().data
+        digest.update(struct.pack("<f", low_rank[module].scale))
+    tensors = _tensors(low_rank, replaced, token_rows, _hashed_name)
+    for name, tensor in sorted(tensors, key=itemgetter(0)):
+        digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
+        digest.update(_bytes_of(tensor))
+    return digest.hexdigest()
+
+
+def _content_hash(
+    low_rank: Mapping[str, LowRank],
+    replaced: Mapping[str, Tensor],
+    token_rows: Mapping[str, TokenRows],
+) -> str:
+    """Return the hash on which caches are keyed. Two adapters never give it the same bytes.
+
+    The digest's input would not do: it shortens names, and does not say where its scales end. Here
+    one line of JSON has the scales and the full names, and fixes the length of all that follows.
+    """
+    tensors = sorted(_tensors(low_rank, replaced, token_rows), key=itemgetter(0))
+    scales = [(name, struct.pack("<f", low_rank[name].scale).hex()) for name in sorted(low_rank)]
+    layout = [(name, str(tensor.dtype), tensor.shape) for name, tensor in tensors]
+    content_hash = hashlib.sha256(f"{json.dumps([scales, layout])}\n".encode())
+    for _, tensor in tensors:
+        content_hash.update(_bytes_of(tensor))
+    return content_hash.hexdigest()
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.contiguous().view(-1).view(torch.uint8).numpy().data
 
 
 def count_bytes(adapter: Adapter) -> int:
@@ -55,15 +81,16 @@ def _tensors(
     low_rank: Mapping[str, LowRank],
     replaced: Mapping[str, Tensor],
     token_rows: Mapping[str, TokenRows],
+    rename: Callable[[str], str] = str,
 ) -> Iterator[tuple[str, Tensor]]:
     for name, tensor in replaced.items():
         module, _, parameter = name.rpartition(".")
-        yield f"{_hashed_name(module)}.{parameter}", tensor
+        yield f"{rename(module)}.{parameter}", tensor
     parts: list[tuple[str, LowRank | TokenRows]] = [*low_rank.items(), *token_rows.items()]
     for module, part in parts:
         for field, value in vars(part).items():
             if isinstance(value, Tensor):
-                yield f"{_hashed_name(module)}:{field}", value
+                yield f"{rename(module)}:{field}", value
 
 
 def _hashed_name(module: str) -> str:
