@@ -1,5 +1,6 @@
 """This module finds an adapter's files and computes their version. It does not import torch."""
 
+import hashlib
 import json
 import os
 import stat
@@ -7,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-import xxhash
 from requests.utils import guess_json_utf
 
 from adapters.errors import AdapterError
 from adapters.identity import AdapterRef
+from adapters.sources.faults import is_file, raise_if_passing
 
 PEFT_CONFIG = "adapter_config.json"
 SAFETENSORS = "adapter_model.safetensors"
@@ -46,11 +47,14 @@ def stamp(name: str, folder: str | Path) -> tuple[AdapterRef, float]:
     for file in FILES:
         try:
             info = os.stat(f"{folder}/{file}")  # noqa: PTH116 (Path would triple the cost)
-        except OSError:
+        except OSError as error:
+            raise_if_passing(error)
             continue
         seen += file, info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns
         changed = max(changed, info.st_ctime)
-    return AdapterRef(name, str(folder), xxhash.xxh3_64_hexdigest(ascii(seen).encode())), changed
+    # Caches are keyed on the version, so no choice of name may give another adapter's.
+    version = hashlib.blake2b(ascii(seen).encode(), digest_size=16).hexdigest()
+    return AdapterRef(name, str(folder), version), changed
 
 
 def ref_of(name: str, folder: str | Path) -> AdapterRef:
@@ -64,6 +68,7 @@ def find_files(folder: Path) -> AdapterFiles:
     except NotADirectoryError:
         raise AdapterError(f"{folder} is a file; give the folder that holds it.") from None
     except OSError as error:
+        raise_if_passing(error)
         raise AdapterError(f"The folder {folder} cannot be read: {error.strerror}.") from None
     if weights := next((file for file in (SAFETENSORS, PICKLE) if file in present), None):
         files = AdapterFiles("peft", folder / PEFT_CONFIG, folder / weights)
@@ -86,8 +91,13 @@ def read_text(file: Path, errors: str = "strict") -> str:
 
     The encoding follows from a BOM or from zeros among the first four bytes. A statistical
     detector would sometimes take short UTF-8 for something else. `errors` is as in `bytes.decode`.
+    A passing fault raises `AdapterUnavailableError`, and any other the `OSError` itself.
     """
-    data = file.read_bytes()
+    try:
+        data = file.read_bytes()
+    except OSError as error:
+        raise_if_passing(error)
+        raise
     return data.decode(guess_json_utf(data) or "utf-8", errors)
 
 
@@ -99,11 +109,23 @@ def read_json(file: Path) -> Any:
     try:
         return json.loads(read_text(file, errors="replace"))
     except OSError as error:
-        raise AdapterError(f"{file.name} cannot be read: {error.strerror}.") from None
+        raise unreadable(file, error) from None
     except (ValueError, RecursionError) as error:
         raise AdapterError(
             f"{file.name} is not valid JSON ({error}). Correct it, or copy it again."
         ) from None
+
+
+def file_size(file: Path) -> int:
+    try:
+        return file.stat().st_size
+    except OSError as error:
+        raise_if_passing(error)
+        raise unreadable(file, error) from None
+
+
+def unreadable(file: Path, error: OSError) -> AdapterError:
+    return AdapterError(f"{file.name} cannot be read: {error.strerror}.")
 
 
 def _check_file(file: Path) -> None:
@@ -114,6 +136,7 @@ def _check_file(file: Path) -> None:
         with file.open("rb") as stream:
             start = stream.read(64).lower()
     except OSError as error:
+        raise_if_passing(error)
         if isinstance(error, FileNotFoundError) and file.is_symlink():
             raise AdapterError(
                 f"{file.name} is a link to a file that does not exist. Folders in the Hugging Face "
@@ -136,7 +159,7 @@ def _check_file(file: Path) -> None:
 
 
 def _why_no_weights(folder: Path, present: set[str]) -> str:
-    if nested := {config.parent.name for config in folder.glob(f"*/{PEFT_CONFIG}")}:
+    if nested := {name for name in present if is_file(folder / name / PEFT_CONFIG)}:
         return (
             f"The folder holds no adapter itself, but has some one level down: {_some(nested)}. "
             "Move up the files of the one that you want, or name that subfolder."

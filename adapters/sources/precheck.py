@@ -6,7 +6,8 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from adapters.errors import AdapterError
+from adapters.errors import AdapterError, AdapterUnavailableError
+from adapters.sources.faults import is_file, raise_if_passing
 from adapters.sources.files import ADDED_TOKENS, TOKENIZER, TOKENIZER_CONFIG, find_files, read_json
 from adapters.sources.peft_config import MERGE, read_peft_config
 
@@ -40,17 +41,20 @@ def check_tokens(folder: Path, token_name: Callable[[int], str]) -> None:
     """
     config, added = _TokenizerConfig(), {}
     try:
-        if (file := folder / TOKENIZER_CONFIG).is_file():
+        if is_file(file := folder / TOKENIZER_CONFIG):
             config = msgspec.convert(read_json(file), _TokenizerConfig, str_keys=True)
             added = {token.content: id for id, token in config.added_tokens_decoder.items()}
-        if not added and (file := folder / ADDED_TOKENS).is_file():
+        if not added and is_file(file := folder / ADDED_TOKENS):
             added = msgspec.convert(read_json(file), dict[str, int])
         # tokenizer.json is tried last because it holds the whole vocabulary, which msgspec has to
         # skip over.
-        if not added and (file := folder / TOKENIZER).is_file():
+        if not added and is_file(file := folder / TOKENIZER):
             tokens = msgspec.json.decode(file.read_bytes(), type=_Tokenizer).added_tokens
             added = {token.content: token.id for token in tokens}
-    except (AdapterError, OSError, ValueError, RecursionError, msgspec.MsgspecError):
+    except AdapterUnavailableError:
+        raise
+    except (AdapterError, OSError, ValueError, RecursionError, msgspec.MsgspecError) as error:
+        raise_if_passing(error)
         # PEFT never opens these files, so a damaged one or an LFS pointer is no reason to refuse.
         return
     # Trainers add a padding token of their own, which appears in no prompt and no answer.

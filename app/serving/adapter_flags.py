@@ -3,21 +3,29 @@
 import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 
 from adapters.errors import AdapterError
+from adapters.sources.disk import Disk
 from adapters.sources.folders import AdapterFolders
 from adapters.sources.hub import fetch_adapter
 from adapters.sources.precheck import check_files
 from app.serving.names import name_problem
 from app.settings import Settings
+from engines.readers import Readers
 
 NO_SUCH_PIN = "No --adapter or folder under --adapters has this name."
+
+
+def open_disk(settings: Settings) -> Disk:
+    return Disk(Readers("adapter-folders").start, settings.adapter_read_timeout)
 
 
 async def check_adapter_flags(settings: Settings) -> None:
     """Raise an `AdapterError` that names the flag at fault. Nothing is downloaded."""
     base_name = settings.served_model_name or settings.model
-    with closing(AdapterFolders(settings.adapters)) as folders:
+    disk = open_disk(settings)
+    with closing(AdapterFolders(settings.adapters, disk)) as folders:
         await folders.check_roots()
         named = set()
         for flag in settings.adapter:
@@ -26,7 +34,7 @@ async def check_adapter_flags(settings: Settings) -> None:
             with blaming(f"--adapter {flag}"):
                 if problem := name_problem(name, base_name):
                     raise AdapterError(problem)
-                await folders.run(_check_if_local, source)
+                await disk.look(source, partial(_check_if_local, source))
         for name in settings.pin:
             if name not in named:
                 seen = await folders.state(name)

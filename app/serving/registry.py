@@ -11,20 +11,21 @@ import time
 from collections import Counter
 from collections.abc import Coroutine, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from enum import Enum, auto
+from functools import partial
 from pathlib import Path
+from weakref import WeakValueDictionary
 
-from adapters.errors import AdapterError, LoraplexError
+from adapters.errors import AdapterError, AdapterUnavailableError, LoraplexError
 from adapters.identity import AdapterInfo, AdapterRef
 from adapters.sources.folders import SETTLE_SECONDS, AdapterFolders, FolderState
 from adapters.sources.hub import fetch_adapter
 from adapters.sources.precheck import check_files, check_tokens
 from app.errors import ApiError
 from app.generation.tokenizer import Tokenizer
-from app.serving.adapter_flags import NO_SUCH_PIN, blaming
+from app.serving.adapter_flags import NO_SUCH_PIN, blaming, open_disk
+from app.serving.entry import EntryState, RegistryEntry
 from app.serving.names import choose_adapter, name_problem, not_found
-from app.serving.watcher import SURVEY, watch
+from app.serving.watcher import WATCH_SECONDS, Watcher
 from app.settings import Settings
 from engines.protocol import AdapterRead, Engine, Event
 
@@ -33,48 +34,6 @@ log = logging.getLogger("loraplex")
 PATIENCE_SECONDS = 2.0
 """If the disk does not answer within this many seconds, the version in memory is served."""
 _COPYING = "Its files are still being written. Try again once the copy has ended."
-
-
-class EntryState(Enum):
-    """This says whether requests may use an entry's current version."""
-
-    UNVALIDATED = auto()
-    """The version has not passed validation. The next request for it validates it."""
-    VALIDATED = auto()
-    """The version has passed validation, and requests may use it."""
-    UNLOADED = auto()
-    """The name was unloaded. It stays so until it is loaded again or its folder changes."""
-
-
-@dataclass
-class RegistryEntry:
-    """An entry holds what is known about one adapter name."""
-
-    ref: AdapterRef | None = None
-    """This is the current version. It is None before the first refresh, and without a folder."""
-    info: AdapterInfo | None = None
-    error: str | None = None
-    """This says why the name is unusable. Requests still retry, since a disk error may pass."""
-    state: EntryState = EntryState.UNVALIDATED
-    copying: bool = False
-    """This is true while new files are being written. `ref` is then still the old version."""
-    pinned: bool = False
-    refreshed_at: float = 0.0
-    """This is the monotonic time at which the last refresh began, or 0 before the first."""
-    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
-
-    @property
-    def validated(self) -> bool:
-        return self.state is EntryState.VALIDATED
-
-    @property
-    def unloaded(self) -> bool:
-        return self.state is EntryState.UNLOADED
-
-    @property
-    def missing(self) -> bool:
-        """Return whether the folder is gone, so that only a pin or a given name keeps the entry."""
-        return bool(self.refreshed_at) and not (self.ref or self.error or self.copying)
 
 
 class Registry:
@@ -94,21 +53,23 @@ class Registry:
         self._settings = settings
         self._engine = engine
         self._tokenizer = tokenizer
-        self._folders = AdapterFolders(settings.adapters, settle)
+        self._disk = open_disk(settings)
+        self._folders = AdapterFolders(settings.adapters, self._disk, settle)
         self._entries: dict[str, RegistryEntry] = {}
         # This maps each version that is being served to its entry.
         self._current: dict[str, RegistryEntry] = {}
         # This counts the requests and loads that use each version.
         self._users: Counter[str] = Counter()
         self._from_flags: dict[str, Path] = {}
-        self._admin = asyncio.Lock()
+        # The loads and unloads of one name take turns.
+        self._admin: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._tasks: set[asyncio.Task[object]] = set()
-        self._next_refresh_all = 0.0
+        self._watcher = Watcher(self._folders, self._entries, self._current, self.refresh)
 
     async def start(self) -> None:
         """List the folders, load what `--adapter` and `--pin` name, and start the watcher."""
         await self._folders.check_roots()
-        await self.refresh_names()
+        await self._watcher.refresh_names(patience=None)
         for flag in self._settings.adapter:
             name, _, source = flag.partition("=")
             with blaming(f"--adapter {flag}"):
@@ -125,12 +86,13 @@ class Registry:
                 entry.info = await self._engine.load_adapter(entry.ref, pinned=True)
                 entry.pinned = True
         if self._folders.roots or self._from_flags:
-            self._spawn(watch(self))
+            self._spawn(self._watcher.watch())
 
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._watcher.close()
         self._folders.close()
 
     def names(self) -> list[str]:
@@ -140,21 +102,14 @@ class Registry:
 
     async def refresh_all(self) -> Mapping[str, RegistryEntry]:
         """Refresh the names whose folders have changed, and return every entry."""
-        if (began := time.monotonic()) >= self._next_refresh_all:
-            await self.refresh_names()
-            known = [n for n, e in self._entries.items() if e.info or e.error or e.unloaded]
-            unseen = [n for n, e in self._entries.items() if not e.refreshed_at][:SURVEY]
-            changed = await self._changed_names(known + unseen)
-            # However often a client polls, this work takes at most a quarter of the time.
-            if (spent := time.monotonic() - began) > 0.1:
-                self._next_refresh_all = began + 4 * spent
-            await asyncio.gather(*map(self.refresh, changed))
+        await self._watcher.catch_up()
         return self._entries
 
     async def resolve(self, model: str | None, lora: str | None) -> AdapterRef | None:
         """Return the adapter version that a request names, or None for the base model.
 
-        This raises an `ApiError` if the name is unknown or its folder is unusable.
+        This raises an `ApiError` if the name is unknown or its folder is unusable, and
+        `AdapterUnavailableError` if the disk cannot tell just now.
         """
         name, param = choose_adapter(model, lora, self.base_name, self._entries)
         if name is None:
@@ -162,7 +117,7 @@ class Registry:
         entry = self._entries.get(name)
         if entry and self._in_memory(entry):
             if not entry.copying:
-                with suppress(TimeoutError):
+                with suppress(TimeoutError, AdapterUnavailableError):
                     async with asyncio.timeout(PATIENCE_SECONDS):
                         await self.refresh(name, validate=True)
             if self._in_memory(entry):
@@ -177,16 +132,24 @@ class Registry:
 
     @contextmanager
     def using(self, ref: AdapterRef | None) -> Iterator[None]:
-        """Count a use of this version. A replaced version is unloaded after its last use."""
+        """Count a request's use of this version, or raise if the engine has refused its files."""
         if ref is None:
             yield
             return
+        if (entry := self._current.get(ref.version)) and entry.refusal:
+            raise AdapterError(entry.refusal)
+        with self._logging_faults(ref.name), self._counted(ref):
+            yield
+
+    @contextmanager
+    def _counted(self, ref: AdapterRef) -> Iterator[None]:
+        """Count a use of this version. A replaced version is unloaded after its last use."""
         self.in_flight[ref.name] += 1
         self._users[ref.version] += 1
         try:
             yield
         except AdapterError as error:
-            # The engine also refuses adapters that it could read, such as one over a budget.
+            # The engine also refuses adapters that it could read, such as one that pins crowd out.
             if (entry := self._current.get(ref.version)) and type(error) is AdapterError:
                 entry.error = str(error)
             raise
@@ -196,10 +159,18 @@ class Registry:
             if users_left == 0 and ref.version not in self._current:
                 self._engine.unload_adapter(ref)
 
+    @contextmanager
+    def _logging_faults(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except AdapterUnavailableError as error:
+            self._disk.faults.note(name, error)
+            raise
+
     def on_event(self, event: Event) -> None:
         """Record what the engine found when it read an adapter."""
         if isinstance(event, AdapterRead) and (entry := self._current.get(event.version)):
-            entry.info, entry.error = event.info, event.error
+            entry.info, entry.error, entry.refusal = event.info, event.error, event.error
             if entry.ref and event.info:
                 _log_left_out(entry.ref.name, event.info)
 
@@ -207,14 +178,17 @@ class Registry:
         self, name: str, path: str, *, inplace: bool, pinned: bool | None
     ) -> RegistryEntry:
         """Serve the folder at `path` under `name`. If it is refused, the name stays as it was."""
-        folder = await self._folders.confine(path)
         clash = f"{name!r} already names another folder. Set load_inplace to replace it."
-        async with self._admin:
-            return await self._load(name, folder, clash=None if inplace else clash, pinned=pinned)
+        with self._logging_faults(name):
+            folder = await self._folders.confine(path)
+            async with self._admin.setdefault(name, asyncio.Lock()):
+                return await self._load(
+                    name, folder, clash=None if inplace else clash, pinned=pinned
+                )
 
     async def unload(self, name: str) -> None:
         """Stop serving a name. Its running requests finish."""
-        async with self._admin:
+        async with self._admin.setdefault(name, asyncio.Lock()):
             entry = await self.refresh(name)
             if not entry or entry.unloaded:
                 raise not_found(name, "lora_name", unloaded=entry is not None)
@@ -239,16 +213,16 @@ class Registry:
         if problem := name_problem(name, self.base_name):
             raise AdapterError(problem)
         old, before = self._entries.get(name, RegistryEntry()), await self._folders.state(name)
-        same = await self._folders.run(_is_of, before.ref, folder)
+        same = await self._disk.look(folder, partial(_is_of, before.ref, folder))
         if clash and not same and not old.unloaded and (before.ref or before.conflict):
             raise AdapterError(clash)
         seen = await self._folders.settled_state(name, None if same else folder)
         if not seen.ref or seen.copying:
             raise AdapterError(_COPYING)
-        await self._folders.run(self._validate_files, seen.ref, True)
+        await self._disk.look(seen.ref, partial(self._validate_files, seen.ref, True))
         was_pinned = old.pinned
         pinned = was_pinned if pinned is None else pinned
-        with self.using(seen.ref):
+        with self._counted(seen.ref):
             if was_pinned and not pinned and seen.ref == old.ref:
                 self._engine.unload_adapter(seen.ref)
             # A pinned version's successor is pinned afterwards, since only one of them may fit.
@@ -272,6 +246,12 @@ class Registry:
 
         Return its entry, or None if it has no folder.
         """
+        with self._logging_faults(name):
+            # The deadline covers the wait for the entry's lock too.
+            async with self._disk.deadline():
+                return await self._refresh(name, validate)
+
+    async def _refresh(self, name: str, validate: bool) -> RegistryEntry | None:
         asked = time.monotonic()
         # Only a name with a folder gets an entry, so clients cannot grow the registry.
         if name not in self._entries and await self._folders.state(name) == FolderState():
@@ -279,7 +259,7 @@ class Registry:
         entry = self._entries.setdefault(name, RegistryEntry())
         async with entry.lock:
             if self._entries.get(name) is not entry:
-                return await self.refresh(name, validate=validate)
+                return await self._refresh(name, validate)
             # Requests that waited for the lock share one read, if it began after they arrived.
             if entry.refreshed_at <= asked:
                 began, seen = time.monotonic(), await self._folders.state(name)
@@ -302,7 +282,9 @@ class Registry:
         if not entry.ref:
             return
         try:
-            await self._folders.run(self._validate_files, entry.ref, thorough)
+            await self._disk.look(entry.ref, partial(self._validate_files, entry.ref, thorough))
+        except AdapterUnavailableError:
+            raise
         except AdapterError as error:
             entry.error = str(error)
             return
@@ -320,17 +302,25 @@ class Registry:
             check_tokens(Path(ref.path), self._tokenizer.token_name)
 
     async def _pin(self, ref: AdapterRef) -> None:
-        try:
-            with self.using(ref):
-                await self._engine.load_adapter(ref, pinned=True)
-        except LoraplexError as error:
-            log.warning("The new version of adapter %r is not pinned: %s", ref.name, error)
+        """Move a pin to a new version. After a passing fault, try again less and less often."""
+        delay = WATCH_SECONDS
+        while (entry := self._current.get(ref.version)) and entry.pinned:
+            try:
+                with self.using(ref):
+                    await self._engine.load_adapter(ref, pinned=True)
+                return
+            except AdapterUnavailableError:
+                await asyncio.sleep(delay)
+                delay *= 2
+            except LoraplexError as error:
+                log.warning("The new version of adapter %r is not pinned: %s", ref.name, error)
+                return
 
     def _adopt(self, name: str, entry: RegistryEntry, seen: FolderState, state: EntryState) -> None:
         """Make what was seen on disk the entry's current version, and retire the old one."""
         if seen.ref != entry.ref:
             self._retire(entry)
-        entry.ref, entry.error = seen.ref, seen.conflict
+        entry.ref, entry.error, entry.refusal = seen.ref, seen.conflict, None
         entry.state, entry.copying = state, False
         if seen.ref and not entry.unloaded:
             self._current[seen.ref.version] = entry
@@ -355,31 +345,6 @@ class Registry:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
-
-    async def refresh_names(self) -> None:
-        """List the roots, add an entry for each new folder, and refresh those that are gone."""
-        names = await self._folders.list_names()
-        for name in names - self._entries.keys():
-            self._entries[name] = RegistryEntry()
-        for name in self._entries.keys() - names - self._folders.named.keys():
-            await self.refresh(name)
-
-    def current_names(self) -> list[str]:
-        """Return the names that stand for a version now."""
-        return [entry.ref.name for entry in self._current.values() if entry.ref]
-
-    def urgent_names(self) -> list[str]:
-        """Return the names for which a change on disk must be noticed without a request."""
-        return [n for n, e in self._entries.items() if e.pinned or e.unloaded or e.copying]
-
-    async def refresh_in_background(self, names: list[str]) -> None:
-        """Start a refresh for each of these names whose folder has changed."""
-        for name in await self._changed_names(names):
-            self._spawn(self.refresh(name))
-
-    async def _changed_names(self, names: list[str]) -> list[str]:
-        known = {name: self._entries[name].ref for name in names if name in self._entries}
-        return await self._folders.changed_names(known)
 
 
 def _count_down(counter: Counter[str], key: str) -> int:

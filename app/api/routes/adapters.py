@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from starlette.requests import Request
 from starlette.responses import Response
 
-from adapters.errors import AdapterError
+from adapters.errors import AdapterError, AdapterUnavailableError
 from adapters.identity import AdapterInfo, Tier
 from adapters.sources.folders import printable
 from app.api.auth import require_admin
@@ -17,8 +17,8 @@ from app.api.openapi import documented
 from app.api.state import service_of
 from app.api.streams import json_response
 from app.errors import ApiError
+from app.serving.entry import EntryState, RegistryEntry
 from app.serving.names import MAX_NAME
-from app.serving.registry import EntryState, RegistryEntry
 from app.serving.service import Service
 
 router = APIRouter(tags=["adapters"])
@@ -73,6 +73,8 @@ async def load_adapter(request: Request) -> Response:
         entry = await service.registry.load(
             body.lora_name, body.lora_path, inplace=bool(body.load_inplace), pinned=body.pinned
         )
+    except AdapterUnavailableError:
+        raise
     except AdapterError as error:
         raise ApiError(str(error), code="invalid_adapter") from None
     return json_response(_card(service, body.lora_name, entry))

@@ -1,13 +1,15 @@
 """Names, folders and start-up, with the real engine and no HTTP."""
 
 import asyncio
+import errno
+import os
 import shutil
 import threading
 from contextlib import asynccontextmanager
 
 import pytest
 
-from adapters.errors import AdapterError
+from adapters.errors import AdapterError, AdapterUnavailableError
 from adapters.sources import folders
 from app.errors import ApiError
 from app.serving import registry as registry_module
@@ -208,3 +210,66 @@ async def test_an_adapter_in_memory_outlives_a_hung_disk(started, shelf, monkeyp
         assert not cold.done()
         recovered.set()
         assert (await cold).name == "b"
+
+
+def intercept(monkeypatch, under, fault):
+    """Call `fault` before each stat or listing of a path that starts with `under`."""
+
+    def guarded(call):
+        def run(path, *arguments, **options):
+            if str(path).startswith(str(under)):
+                fault()
+            return call(path, *arguments, **options)
+
+        return run
+
+    for name in ("stat", "scandir", "listdir"):
+        monkeypatch.setattr(os, name, guarded(getattr(os, name)))
+
+
+@pytest.mark.parametrize("code", [errno.EIO, errno.ESTALE, errno.ENOMEM, errno.ENFILE])
+@pytest.mark.parametrize("part", ["", "/a", "/a/", "/b", "/b/", "/b/tokenizer"])
+async def test_a_passing_fault_removes_no_name_and_changes_no_version(
+    started, shelf, monkeypatch, code, part
+):
+    def fail():
+        raise OSError(code, os.strerror(code))
+
+    async with started(adapters=[shelf], pin=["a"]) as registry:
+        ref = await registry.resolve("a", None)
+        with monkeypatch.context() as patch:
+            intercept(patch, f"{shelf}{part}", fail)
+            entries = await registry.refresh_all()
+            assert registry.names() == ["a", "b"] and not any(e.error for e in entries.values())
+            assert await registry.resolve("a", None) == ref
+            if not part.startswith("/a"):
+                with pytest.raises(AdapterUnavailableError, match=os.strerror(code)):
+                    await registry.resolve("b", None)
+        assert await registry.resolve("b", None)
+
+
+@pytest.mark.parametrize("what", ["link", "root"])
+async def test_a_mount_that_hangs_leaves_the_other_folders_served_and_watched(
+    started, shelf, versions, monkeypatch, what
+):
+    far, recovered = put(versions[2], shelf.parent / "mount/far"), threading.Event()
+    roots, hung = [shelf, far.parent], far.parent
+    if what == "link":
+        roots, hung = [shelf], shelf / "far"
+        hung.symlink_to(far)
+    async with started(adapters=roots, adapter_read_timeout=2) as registry:
+        assert await registry.resolve("far", None)
+        intercept(monkeypatch, hung, lambda: recovered.wait(60))
+        try:
+            put(versions[2], shelf / "new")
+            with pytest.raises(AdapterUnavailableError, match="--adapter-read-timeout"):
+                await registry.resolve("far", None)
+            await registry.refresh_all()
+            assert registry.names() == ["a", "b", "far", "new"]
+            assert await registry.resolve("new", None) and await registry.resolve("b", None)
+            put(versions[2], shelf / "newer")
+            async with asyncio.timeout(20):
+                while "newer" not in registry.names():  # noqa: ASYNC110
+                    await asyncio.sleep(0.05)
+        finally:
+            recovered.set()

@@ -1,0 +1,51 @@
+"""This module holds what the registry knows about one adapter name."""
+
+import asyncio
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from adapters.identity import AdapterInfo, AdapterRef
+
+
+class EntryState(Enum):
+    """This says whether requests may use an entry's current version."""
+
+    UNVALIDATED = auto()
+    """The version has not passed validation. The next request for it validates it."""
+    VALIDATED = auto()
+    """The version has passed validation, and requests may use it."""
+    UNLOADED = auto()
+    """The name was unloaded. It stays so until it is loaded again or its folder changes."""
+
+
+@dataclass
+class RegistryEntry:
+    """An entry holds what is known about one adapter name."""
+
+    ref: AdapterRef | None = None
+    """This is the current version. It is None before the first refresh, and without a folder."""
+    info: AdapterInfo | None = None
+    error: str | None = None
+    """This says why the name is unusable. Requests still try it, unless there is a `refusal`."""
+    refusal: str | None = None
+    """This says why the engine refused to read this version. Requests do not make it try again."""
+    state: EntryState = EntryState.UNVALIDATED
+    copying: bool = False
+    """This is true while new files are being written. `ref` is then still the old version."""
+    pinned: bool = False
+    refreshed_at: float = 0.0
+    """This is the monotonic time at which the last refresh began, or 0 before the first."""
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    @property
+    def validated(self) -> bool:
+        return self.state is EntryState.VALIDATED
+
+    @property
+    def unloaded(self) -> bool:
+        return self.state is EntryState.UNLOADED
+
+    @property
+    def missing(self) -> bool:
+        """Return whether the folder is gone, so that only a pin or a given name keeps the entry."""
+        return bool(self.refreshed_at) and not (self.ref or self.error or self.copying)
