@@ -1,5 +1,7 @@
 """These blocking functions read a folder into an `Adapter`, or refuse it with the reason."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from adapters.adapter import Adapter
@@ -21,14 +23,20 @@ def read_adapter(path: Path, shape: ModelShape | ModelSpec) -> Adapter:
 
 def read_version(ref: AdapterRef, shape: ModelShape | ModelSpec) -> Adapter:
     """Read an adapter, provided that its files match `ref.version` before and after the read."""
+    with same_version(ref):
+        return read_adapter(Path(ref.path), shape)
+
+
+@contextmanager
+def same_version(ref: AdapterRef) -> Iterator[None]:
+    """Raise `AdapterChangedError` unless the files match `ref.version` around the block."""
     _require_version(ref)
     try:
-        adapter = read_adapter(Path(ref.path), shape)
+        yield
     except AdapterError:
         _require_version(ref)
         raise
     _require_version(ref)
-    return adapter
 
 
 def _require_version(ref: AdapterRef) -> None:

@@ -3,6 +3,8 @@
 import math
 import pickle
 import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, BinaryIO
 
@@ -11,7 +13,8 @@ import torch
 from torch import Tensor
 
 from adapters.errors import AdapterError
-from adapters.sources.files import PICKLE
+from adapters.sources.faults import raise_if_passing
+from adapters.sources.files import PICKLE, unreadable
 
 _DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _COPY_AGAIN = "Wait for the copy to end, or copy it again."
@@ -26,18 +29,25 @@ class _Stored(msgspec.Struct):
 
 def read_tensors(file: Path) -> dict[str, Tensor]:
     """Return the tensors as stored. The caller passes those that it uses through `checked`."""
-    try:
-        with file.open("rb") as stream:
-            read = _read_pickle if file.name == PICKLE else _read_safetensors
-            tensors = read(stream, file)
-    except OSError as error:
-        raise AdapterError(f"{file.name} cannot be read: {error.strerror}.") from None
+    with _opened(file) as stream:
+        read = _read_pickle if file.name == PICKLE else _read_safetensors
+        tensors = read(stream, file)
     if not tensors:
         raise AdapterError(
             f"{file.name} holds no tensors. Trainers write such a file when the state dict was "
             "filtered twice or not gathered; save the adapter again from a checkpoint."
         )
     return tensors
+
+
+def read_shapes(file: Path) -> dict[str, Sequence[int]]:
+    """Return the shape of each tensor, without reading its values."""
+    with _opened(file) as stream:
+        if file.name != PICKLE:
+            return {key: entry.shape for key, entry in _read_header(stream, file).items()}
+        # The tensors get memory that is never touched. The setting is for this thread only.
+        with torch.serialization.skip_data():
+            return {key: tensor.shape for key, tensor in _read_pickle(stream, file).items()}
 
 
 def checked(tensor: Tensor, label: str) -> Tensor:
@@ -67,9 +77,18 @@ def _wrong_dtype(label: str, dtype: str) -> AdapterError:
     )
 
 
-def _read_safetensors(stream: BinaryIO, file: Path) -> dict[str, Tensor]:
-    # The safetensors library either maps the file, which kills the process with SIGBUS if someone
-    # overwrites it meanwhile, or copies it while holding the GIL, which stalls running requests.
+@contextmanager
+def _opened(file: Path) -> Iterator[BinaryIO]:
+    try:
+        with file.open("rb") as stream:
+            yield stream
+    except OSError as error:
+        raise_if_passing(error)
+        raise unreadable(file, error) from None
+
+
+def _read_header(stream: BinaryIO, file: Path) -> dict[str, _Stored]:
+    """Read a safetensors header, and check that its tensors fill the rest of the file."""
     size = file.stat().st_size
     header_size = int.from_bytes(stream.read(8), "little")
     try:
@@ -96,7 +115,14 @@ def _read_safetensors(stream: BinaryIO, file: Path) -> dict[str, Tensor]:
             f"{file.name} {fault}: it has {size:,} bytes, and its header promises {expected:,}. "
             + _COPY_AGAIN
         )
+    return entries
 
+
+def _read_safetensors(stream: BinaryIO, file: Path) -> dict[str, Tensor]:
+    # The safetensors library either maps the file, which kills the process with SIGBUS if someone
+    # overwrites it meanwhile, or copies it while holding the GIL, which stalls running requests.
+    entries = _read_header(stream, file)
+    end = max((entry.data_offsets[1] for entry in entries.values()), default=0)
     data = torch.empty(end, dtype=torch.uint8)
     if stream.readinto(data.numpy()) != end:  # type: ignore[attr-defined]
         raise AdapterError(f"{file.name} was cut short while it was read. {_COPY_AGAIN}")
@@ -119,7 +145,8 @@ def _read_pickle(stream: BinaryIO, file: Path) -> dict[str, Tensor]:
             f"{file.name} is damaged, or holds objects other than tensors, which could run code "
             "when loaded. Save the adapter as safetensors."
         ) from None
-    except Exception:  # A damaged archive raises nearly any type.
+    except Exception as error:  # A damaged archive raises nearly any type.
+        raise_if_passing(error)
         raise AdapterError(
             f"{file.name} is cut short or is not a PyTorch file. {_COPY_AGAIN}"
         ) from None

@@ -5,7 +5,9 @@ then B with the scale already in it, then DoRA's magnitudes if flagged, then zer
 no sizes, so the zeros are the only sign that they fit this model.
 """
 
+import math
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,8 @@ from adapters.adapter import Adapter, LowRank
 from adapters.errors import AdapterError
 from adapters.formats.digest import make_adapter
 from adapters.formats.tensors import checked
-from adapters.sources.files import NPY_CONFIG, NPY_WEIGHTS, AdapterFiles
+from adapters.sources.faults import raise_if_passing
+from adapters.sources.files import NPY_CONFIG, NPY_WEIGHTS, AdapterFiles, file_size
 from adapters.spec import ModelSpec, layer_of, name_in_layer
 
 MODULES = {
@@ -37,7 +40,7 @@ _CONVERT_AGAIN = "Convert the adapter again, or serve the PEFT folder that it wa
 def read_triton_npy(files: AdapterFiles, spec: ModelSpec) -> Adapter:
     rows, weights = read_pair(files)
     low_rank: dict[str, LowRank] = {}
-    places = {(layer_of(module), name_in_layer(module)): module for module in spec.modules}
+    places = _places(spec)
     for index, (row, values) in enumerate(zip(rows, weights, strict=True)):
         modules = _modules(index, row, spec, places)
         for module, update in _updates(index, row, values, spec, modules).items():
@@ -49,18 +52,38 @@ def read_triton_npy(files: AdapterFiles, spec: ModelSpec) -> Adapter:
 
 def read_pair(files: AdapterFiles) -> tuple[list[list[int]], Tensor]:
     """Return the config's rows, each with four columns, and the weights as [rows, width]."""
-    config, weights = _load(files.config), _load(files.weights)
+    rows, weights = _read_config(files.config), _load(files.weights)
+    if len(rows) != len(weights):
+        raise AdapterError(
+            f"{NPY_CONFIG} has {len(rows)} rows and {NPY_WEIGHTS} has {len(weights)}, "
+            f"so they are not a pair. {_CONVERT_AGAIN}"
+        )
+    return rows, checked(_to_torch(weights), NPY_WEIGHTS)
+
+
+def count_values(files: AdapterFiles, spec: ModelSpec) -> int:
+    """Return how many values the modules' updates have, from the config alone."""
+    count, places = 0, _places(spec)
+    for index, row in enumerate(_read_config(files.config)):
+        _, _, rank, dora = row
+        for name in _modules(index, row, spec, places):
+            module = spec.modules[name]
+            count += rank * (module.inputs + module.outputs) + dora * module.outputs
+    return count
+
+
+def _places(spec: ModelSpec) -> dict[tuple[int | None, str], str]:
+    return {(layer_of(module), name_in_layer(module)): module for module in spec.modules}
+
+
+def _read_config(file: Path) -> list[list[int]]:
+    config = _load(file)
     # Adding a column with np.append or np.hstack turns the integers into floats.
     whole = config.dtype.kind in "iuf" and np.isfinite(config).all() and not (config % 1).any()
     if not whole or config.shape[1] not in (3, 4):
         raise AdapterError(
             f"{NPY_CONFIG} is {config.dtype} with {config.shape[1]} columns, where whole numbers "
             f"in 3 or 4 columns are expected. {_CONVERT_AGAIN}"
-        )
-    if len(config) != len(weights):
-        raise AdapterError(
-            f"{NPY_CONFIG} has {len(config)} rows and {NPY_WEIGHTS} has {len(weights)}, "
-            f"so they are not a pair. {_CONVERT_AGAIN}"
         )
     rows = [[*map(int, row), 0][:4] for row in config.tolist()]
     for index, (module_id, layer, rank, dora) in enumerate(rows):
@@ -74,14 +97,18 @@ def read_pair(files: AdapterFiles) -> tuple[list[list[int]], Tensor]:
                 f"{NPY_CONFIG}: row {index} is {config[index].tolist()}, where a module id, a "
                 f"layer, a positive rank and a DoRA flag of 0 or 1 are expected. {_CONVERT_AGAIN}"
             )
-    return rows, checked(_to_torch(weights), NPY_WEIGHTS)
+    return rows
 
 
 def _load(file: Path) -> NDArray[Any]:
     try:
         with file.open("rb") as stream:
-            array = np.lib.format.read_array(stream, allow_pickle=False)
+            # Given a real file, NumPy reads it in C and takes an I/O error for the file's end.
+            reader: Any = SimpleNamespace(read=stream.read)
+            array = np.lib.format.read_array(reader, allow_pickle=False)
     except Exception as error:  # The header is parsed as Python, so damage raises many types.
+        if not (isinstance(error, MemoryError) and _claims_too_much(error, file)):
+            raise_if_passing(error)
         raise AdapterError(
             f"{file.name} is cut short or is not a plain .npy array ({error}). "
             "Wait for the copy to end, or copy it again."
@@ -94,6 +121,11 @@ def _load(file: Path) -> NDArray[Any]:
             f"[rows, columns] is expected. {_CONVERT_AGAIN}"
         )
     return array
+
+
+def _claims_too_much(error: MemoryError, file: Path) -> bool:
+    """Return whether the array that NumPy failed to allocate is larger than its whole file."""
+    return math.prod(getattr(error, "shape", ())) > file_size(file)
 
 
 def _to_torch(array: NDArray[Any]) -> Tensor:

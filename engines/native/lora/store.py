@@ -1,37 +1,70 @@
 """The memory behind the adapter cache: it reads adapters into host memory and uploads them."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
 import torch
 
-from adapters.errors import AdapterError
-from adapters.formats import read_version
+from adapters.errors import AdapterError, AdapterUnavailableError
+from adapters.formats import read_adapter, same_version
+from adapters.formats.headers import low_rank_values_over
 from adapters.identity import AdapterRef
+from adapters.sources.faults import raise_if_passing, unavailable
 from engines.native.lora.arena import Arena
-from engines.native.lora.packing import PackedAdapter, PlacedAdapter, pack
-from engines.native.scheduling.adapter_reads import READERS
+from engines.native.lora.packing import PackedAdapter, PlacedAdapter, pack, table_size
 from engines.native.weights.layers import Weights
+from engines.readers import Readers
 
 _UPLOAD_BYTES = 8 * 2**20
 """Uploads go in pieces, so that a step's own small copies get their turn in between."""
 
 
+@dataclass(frozen=True)
+class SizeLimit:
+    """The most bytes that one packed adapter may take, and the flag that sets this."""
+
+    nbytes: int
+    flag: str
+
+    @classmethod
+    def of(cls, device_bytes: int, host_bytes: int) -> "SizeLimit":
+        if device_bytes <= host_bytes:
+            return cls(device_bytes, "--adapter-memory")
+        return cls(host_bytes, "--adapter-host-memory")
+
+
 class HostStore:
     """On the CPU, the device tier is the host tier's own memory."""
 
-    def __init__(self, base: Weights, wake: Callable[[], None]) -> None:
+    def __init__(self, base: Weights, wake: Callable[[], None], limit: SizeLimit) -> None:
         self._base = base
         self._wake = wake
-        # Once OpenMP has more threads than cores, even idle ones, it sleeps between the step's ops.
-        threads = 4 if base.embedding.is_cuda else 1
-        self._readers = ThreadPoolExecutor(READERS, "reader", torch.set_num_threads, (threads,))
+        self._limit = limit
+        self._readers = Readers()
 
     def read(self, ref: AdapterRef, spill: None = None) -> Future[PackedAdapter]:
-        future = self._readers.submit(self._read_or_refuse, ref)
+        """Start a read at once, however many others are running or hung."""
+        try:
+            future = self._readers.start(partial(self._read_or_refuse, ref))
+        except RuntimeError:
+            future = Future()
+            future.set_exception(unavailable("it cannot start a thread"))
         future.add_done_callback(lambda _: self._wake())
         return future
+
+    def in_the_way(
+        self, weights: PackedAdapter, idle: Iterable[PlacedAdapter]
+    ) -> list[PlacedAdapter]:
+        """Return those of `idle` to evict from the device, so that `place` moves little.
+
+        The cache has already made room. `idle` starts with the least recently used, and is read
+        only as far as needed.
+        """
+        return []
 
     def place(self, weights: PackedAdapter) -> PlacedAdapter:
         return PlacedAdapter(weights, weights.data)
@@ -43,37 +76,64 @@ class HostStore:
         pass
 
     def _read_or_refuse(self, ref: AdapterRef) -> PackedAdapter:
+        # Once OpenMP has more threads than cores, even idle ones, it sleeps between the step's ops.
+        torch.set_num_threads(4 if self._base.embedding.is_cuda else 1)
         try:
             with torch.inference_mode():
                 return self._read(ref)
-        except AdapterError:
-            raise
         except Exception as error:  # One folder must never stop the engine.
-            raise AdapterError(f"Loading the adapter failed: {error!r}") from error
+            refusal = _refusal_for(error)
+        # The first error's traceback holds all the tensors that were read. This one is raised
+        # outside the handler, so it has no link to that, and can be kept.
+        raise refusal
 
     def _read(self, ref: AdapterRef) -> PackedAdapter:
-        return pack(read_version(ref, self._base.spec), self._base)
+        with same_version(ref):
+            self._check_header(Path(ref.path))
+            adapter = read_adapter(Path(ref.path), self._base.spec)
+        return pack(adapter, self._base)
+
+    def _check_header(self, folder: Path) -> None:
+        """Refuse an adapter whose table and low-rank updates alone are over the limit."""
+        spec, dtype, limit = self._base.spec, self._base.embedding.dtype, self._limit
+        table = table_size(spec, dtype)
+        if values := low_rank_values_over(limit.nbytes // dtype.itemsize - table, folder, spec):
+            raise AdapterError(
+                f"The adapter needs at least {(table + values) * dtype.itemsize:,} bytes, but "
+                f"{limit.flag} is {limit.nbytes:,}. Raise {limit.flag}."
+            )
 
 
 class CudaStore(HostStore):
     """Page-locked host memory, copied into the arena on a stream of its own."""
 
-    def __init__(self, base: Weights, wake: Callable[[], None], arena: Arena) -> None:
-        super().__init__(base, wake)
+    def __init__(
+        self, base: Weights, wake: Callable[[], None], limit: SizeLimit, arena: Arena
+    ) -> None:
+        super().__init__(base, wake, limit)
+        # Unpinning is too slow for the step's thread, and must not wait behind a read that hangs.
+        self._unpinner = ThreadPoolExecutor(1, "unpinner")
         self._arena = arena
         self._copies = torch.cuda.Stream()
         self._folds = torch.cuda.Stream()
         self._uploads: dict[PlacedAdapter, torch.cuda.Event] = {}
 
+    def in_the_way(
+        self, weights: PackedAdapter, idle: Iterable[PlacedAdapter]
+    ) -> list[PlacedAdapter]:
+        return self._arena.in_the_way(weights, idle)
+
     def place(self, weights: PackedAdapter) -> PlacedAdapter:
-        if (placed := self._arena.claim(weights)) is None:
+        placed, moves = self._arena.claim(weights)
+        if moves:
+            # The moves run on the steps' stream, so the step in flight still sees the old places.
             steps = torch.cuda.current_stream()
-            steps.wait_stream(self._copies)
-            # This runs on the steps' stream, so the step in flight still sees the old places.
-            self._arena.compact()
+            for move in moves:
+                if upload := self._uploads.get(move.key):
+                    steps.wait_event(upload)
+                self._arena.slide(move)
+            # This upload, and any later one, may write where the moved adapters were.
             self._copies.wait_stream(steps)
-            placed = self._arena.claim(weights)
-            assert placed
         piece = _UPLOAD_BYTES // weights.data.itemsize
         targets = self._arena.memory[placed.offset :][: len(weights.data)].split(piece)
         with torch.cuda.stream(self._copies):
@@ -89,7 +149,7 @@ class CudaStore(HostStore):
 
     def free(self, placed: PlacedAdapter) -> None:
         if upload := self._uploads.pop(placed, None):
-            upload.synchronize()  # The copy's source may be freed next.
+            upload.synchronize()  # The copy's source and its target may be reused next.
         self._arena.free(placed)
 
     def _read(self, ref: AdapterRef) -> PackedAdapter:
@@ -99,6 +159,17 @@ class CudaStore(HostStore):
         runtime, data = torch.cuda.cudart(), packed.data
         torch.cuda.check_error(runtime.cudaHostRegister(data.data_ptr(), data.nbytes, 0))
         weakref.finalize(
-            packed, self._readers.submit, lambda: runtime.cudaHostUnregister(data.data_ptr())
+            packed, self._unpinner.submit, lambda: runtime.cudaHostUnregister(data.data_ptr())
         ).atexit = False
         return packed
+
+
+def _refusal_for(error: Exception) -> AdapterError:
+    """Return a new error for the user, without a traceback or a cause."""
+    try:
+        raise_if_passing(error)
+    except AdapterUnavailableError as passing:
+        return AdapterUnavailableError(str(passing))
+    if isinstance(error, AdapterError):
+        return type(error)(str(error))
+    return AdapterError(f"Loading the adapter failed: {error!r}")

@@ -23,7 +23,7 @@ from engines.native.backends.op_calls import OpCall, list_op_calls
 from engines.native.backends.reference.linear import ReferenceLinear
 from engines.native.execution.kv_cache import KVCache
 from engines.native.lora.arena import Arena
-from engines.native.lora.store import CudaStore
+from engines.native.lora.store import CudaStore, SizeLimit
 from engines.native.memory import Budgets
 from engines.native.models.decoder import Decoder
 from engines.native.sampling.sampler import SamplingBatch
@@ -82,7 +82,9 @@ def build_backend(
         progress(f"Running eagerly, which is slower: the model cannot be captured ({error})")
         cuda_graphs = False
     linear_ops = ReferenceLinear(_DETERMINISTIC_ROWS if config.deterministic else None)
-    return Backend(forward, sampler, linear_ops, cuda_graphs), CudaStore(weights, wake, arena)
+    limit = SizeLimit.of(budgets.adapter_bytes, budgets.adapter_host_bytes)
+    store = CudaStore(weights, wake, limit, arena)
+    return Backend(forward, sampler, linear_ops, cuda_graphs), store
 
 
 def compile_kernels(calls: list[OpCall], ops: CudaOps, sampler: CudaSampler, vocab: int) -> None:

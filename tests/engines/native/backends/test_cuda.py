@@ -131,12 +131,13 @@ def test_ranks_beyond_the_shared_scratch_get_their_own(tmp_path, monkeypatch):
 
 
 @torch.inference_mode()
-def test_adapters_still_apply_after_the_arena_is_compacted(tmp_path):
+def test_an_adapter_still_applies_after_it_has_moved(tmp_path):
     bench = Bench(tmp_path, "normed heads")
     small, large = bench.adapters
     before = large.offset
     bench.arena.free(small)
-    bench.arena.compact()
+    rest = len(bench.arena.memory) - large.offset - len(large.packed.data)
+    bench.arena.put(replace(small.packed, data=small.packed.data.new_zeros(rest + 1)))
     assert large.offset < before
     assert torch.equal(
         bench.arena.memory[large.offset :][: len(large.packed.data)].cpu().view(torch.int32),
