@@ -1,6 +1,5 @@
 """This module assembles checked tensors into an `Adapter`, and computes its two hashes."""
 
-import hashlib
 import json
 import struct
 from collections.abc import Callable, Iterator, Mapping
@@ -8,6 +7,7 @@ from operator import itemgetter
 
 import torch
 import xxhash
+from blake3 import blake3
 from torch import Tensor
 
 from adapters.adapter import Adapter, LowRank, TokenRows
@@ -61,7 +61,7 @@ def _content_hash(
     tensors = sorted(_tensors(low_rank, replaced, token_rows), key=itemgetter(0))
     scales = [(name, struct.pack("<f", low_rank[name].scale).hex()) for name in sorted(low_rank)]
     layout = [(name, str(tensor.dtype), tensor.shape) for name, tensor in tensors]
-    content_hash = hashlib.sha256(f"{json.dumps([scales, layout])}\n".encode())
+    content_hash = blake3(f"{json.dumps([scales, layout])}\n".encode())
     for _, tensor in tensors:
         content_hash.update(_bytes_of(tensor))
     return content_hash.hexdigest()

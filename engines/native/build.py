@@ -17,7 +17,7 @@ from engines.native.device import choose_device
 from engines.native.execution.kv_cache import KVCache
 from engines.native.execution.runner import ModelRunner
 from engines.native.lora.packing import pack
-from engines.native.lora.store import HostStore
+from engines.native.lora.store import HostStore, SizeLimit
 from engines.native.memory import Budgets, split_memory
 from engines.native.models.config import ModelConfig, read_config
 from engines.native.models.decoder import Decoder
@@ -188,7 +188,8 @@ def _make_backend(
         backend = cpu.kernel_backend(decoder, kv_cache, setup.library)
     else:
         backend = cpu.reference_backend(decoder, kv_cache, setup.config.deterministic)
-    return backend, HostStore(decoder.weights, wake)
+    limit = SizeLimit.of(budgets.adapter_bytes, budgets.adapter_host_bytes)
+    return backend, HostStore(decoder.weights, wake, limit)
 
 
 def _warm_up(core: EngineCore, budgets: Budgets) -> None:

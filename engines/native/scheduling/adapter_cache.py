@@ -229,8 +229,18 @@ class AdapterCache:
         self._changed(entry)
 
     def _upload(self, entry: CachedAdapter) -> None:
+        self._clear_the_way(entry)
         entry.placed = self._store.place(entry.weights)
         self._changed(entry)
+
+    def _clear_the_way(self, entry: CachedAdapter) -> None:
+        """Evict the idle adapters that keep the device's free bytes apart."""
+        lru = self.device.lru
+        idle = (lru[version].placed for version in lru if not lru.holds(version))
+        # The new adapter is already listed, and has no place yet.
+        if victims := self._store.in_the_way(entry.weights, filter(None, idle)):
+            for version in [version for version in lru if lru[version].placed in victims]:
+                self._left_device(lru.remove(version))
 
     def _stop(self, entry: CachedAdapter) -> None:
         self.uploading.pop(entry, None)

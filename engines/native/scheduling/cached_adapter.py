@@ -1,5 +1,6 @@
 """An adapter version as the cache knows it, and the store that owns its memory."""
 
+from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -22,6 +23,9 @@ class AdapterStore(Protocol):
 
     def spill(self, weights: Any) -> Any:
         """Start saving a private copy, which lasts as long as the returned object does."""
+
+    def in_the_way(self, weights: Any, idle: Iterable[Any]) -> list[Any]:
+        """Return those of the idle placed adapters to evict, so that `place` moves little."""
 
     def place(self, weights: Any) -> Any:
         """Start copying it to the device. The cache has already made room there."""

@@ -9,6 +9,7 @@ import zlib
 from collections import Counter
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from itertools import islice
 
 from adapters.errors import AdapterChangedError, AdapterError
 from adapters.identity import AdapterInfo, AdapterRef
@@ -93,6 +94,10 @@ class Disk:
             else:
                 info = AdapterInfo("", adapter.version, (), content_hash=adapter.version)
                 future.set_result(Blob(info, int(adapter.path)))
+
+    def in_the_way(self, blob, idle):
+        """Now and then the oldest idle adapter is, as in an arena with mixed ranks."""
+        return list(islice(idle, 1)) if blob.nbytes % 7 == 0 else []
 
     def place(self, blob):
         return Copy(blob, polls_left=1)
