@@ -135,7 +135,7 @@ def pack(adapter: Adapter, base: Weights) -> PackedAdapter:
                 offsets[module][name] = end, fields[name].shape
                 end += _aligned(fields[name].numel())
 
-    data = _zeros(end, dtype)
+    data = host_zeros(end, dtype)
     table = np.zeros((len(rows), len(FIELDS)), np.int32)
     for module, places in offsets.items():
         for name, (at, size) in places.items():
@@ -156,7 +156,7 @@ def pack(adapter: Adapter, base: Weights) -> PackedAdapter:
     )
 
 
-def _zeros(size: int, dtype: torch.dtype) -> Tensor:
+def host_zeros(size: int, dtype: torch.dtype) -> Tensor:
     """Allocate in pages of its own, which can be pinned alone and go back to the system."""
     pages = mmap.mmap(-1, size * dtype.itemsize, flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(AttributeError, OSError):  # The system may lack huge pages.

@@ -16,6 +16,7 @@ from adapters.identity import AdapterRef
 from adapters.sources.faults import raise_if_passing, unavailable
 from engines.native.lora.arena import Arena
 from engines.native.lora.packing import PackedAdapter, PlacedAdapter, pack, table_size
+from engines.native.lora.spill import Spill
 from engines.native.weights.layers import Weights
 from engines.readers import Readers
 
@@ -46,15 +47,21 @@ class HostStore:
         self._limit = limit
         self._readers = Readers()
 
-    def read(self, ref: AdapterRef, spill: None = None) -> Future[PackedAdapter]:
+    def read(self, ref: AdapterRef, spill: Spill | None = None) -> Future[PackedAdapter]:
         """Start a read at once, however many others are running or hung."""
         try:
-            future = self._readers.start(partial(self._read_or_refuse, ref))
+            future = self._readers.start(partial(self._read_or_refuse, ref, spill))
         except RuntimeError:
             future = Future()
             future.set_exception(unavailable("it cannot start a thread"))
         future.add_done_callback(lambda _: self._wake())
         return future
+
+    def spill(self, weights: PackedAdapter) -> Spill | None:
+        try:
+            return Spill(weights, self._readers)
+        except RuntimeError:  # No thread can be started, so the folder will be read again.
+            return None
 
     def in_the_way(
         self, weights: PackedAdapter, idle: Iterable[PlacedAdapter]
@@ -75,19 +82,21 @@ class HostStore:
     def free(self, placed: PlacedAdapter) -> None:
         pass
 
-    def _read_or_refuse(self, ref: AdapterRef) -> PackedAdapter:
+    def _read_or_refuse(self, ref: AdapterRef, spill: Spill | None) -> PackedAdapter:
         # Once OpenMP has more threads than cores, even idle ones, it sleeps between the step's ops.
         torch.set_num_threads(4 if self._base.embedding.is_cuda else 1)
         try:
             with torch.inference_mode():
-                return self._read(ref)
+                return self._read(ref, spill)
         except Exception as error:  # One folder must never stop the engine.
             refusal = _refusal_for(error)
         # The first error's traceback holds all the tensors that were read. This one is raised
         # outside the handler, so it has no link to that, and can be kept.
         raise refusal
 
-    def _read(self, ref: AdapterRef) -> PackedAdapter:
+    def _read(self, ref: AdapterRef, spill: Spill | None) -> PackedAdapter:
+        if spill and (saved := spill.load()):
+            return saved
         with same_version(ref):
             self._check_header(Path(ref.path))
             adapter = read_adapter(Path(ref.path), self._base.spec)
@@ -152,9 +161,9 @@ class CudaStore(HostStore):
             upload.synchronize()  # The copy's source and its target may be reused next.
         self._arena.free(placed)
 
-    def _read(self, ref: AdapterRef) -> PackedAdapter:
+    def _read(self, ref: AdapterRef, spill: Spill | None) -> PackedAdapter:
         with torch.cuda.stream(self._folds):
-            packed = super()._read(ref)
+            packed = super()._read(ref, spill)
         # The pages are pinned in place: torch's pinned allocator rounds up and never frees.
         runtime, data = torch.cuda.cudart(), packed.data
         torch.cuda.check_error(runtime.cudaHostRegister(data.data_ptr(), data.nbytes, 0))

@@ -97,7 +97,7 @@ class Disk:
 
     def in_the_way(self, blob, idle):
         """Now and then the oldest idle adapter is, as in an arena with mixed ranks."""
-        return list(islice(idle, 1)) if blob.nbytes % 7 == 0 else []
+        return list(islice(idle, 1)) if blob.nbytes == 3 else []
 
     def place(self, blob):
         return Copy(blob, polls_left=1)
