@@ -2,7 +2,6 @@
 
 import asyncio
 import threading
-import time
 from collections.abc import AsyncGenerator, Callable, Mapping
 from concurrent.futures import Future
 from contextlib import aclosing, suppress
@@ -14,6 +13,7 @@ import psutil
 
 from engines.protocol import EngineError, InvalidRequestError
 from engines.trtllm.arguments import LlmArguments
+from engines.trtllm.watchdog import Watchdog
 
 T = TypeVar("T")
 Record = Mapping[str, Any]
@@ -65,8 +65,7 @@ class Executor:
         self._strangers = set(_workers())
         self._workers: list[psutil.Process] = []
         self._tasks: list[asyncio.Task[None]] = []
-        self._live = 0
-        self._progress = 0.0
+        self._watchdog = Watchdog()
         self._error: EngineError | None = None
 
     async def start(self) -> None:
@@ -91,12 +90,12 @@ class Executor:
         Closing the generator early aborts the sequence, and waits for the executor to release it.
         """
         output = self._submit(prompt, params, lora, cache_salt)
-        if not self._live:
-            self._progress = time.monotonic()
-        self._live += 1
+        watched = self._watchdog.watch(len(prompt))
         try:
             async for _ in output:
-                self._progress = time.monotonic()
+                self._watchdog.on_response(
+                    watched, len(output.outputs[0].token_ids), output.finished
+                )
                 yield output
         except self._api.RequestError as error:
             output = None
@@ -105,11 +104,16 @@ class Executor:
         except Exception as error:
             raise self._fail(f"failed: {error}") from error
         finally:
-            self._live -= 1
+            self._watchdog.forget(watched)
             if output is not None and not output.finished and self._error is None:
                 with suppress(Exception):  # The watchdog reports an executor that has died.
                     output.abort()
-                    await asyncio.wait_for(output.aresult(), ABORT_SECONDS)
+                aborting = asyncio.create_task(self._await_abort(output))
+                try:
+                    await asyncio.shield(aborting)
+                finally:
+                    # Even if it is cancelled now, the caller must hold its adapter until the end.
+                    await aborting
 
     async def complete(
         self, prompt: list[int], params: Mapping[str, Any], lora: Lora | None = None
@@ -170,6 +174,11 @@ class Executor:
         except Exception as error:
             raise self._fail(f"failed: {error}") from error
 
+    async def _await_abort(self, output: Any) -> None:
+        with suppress(Exception):
+            await asyncio.wait_for(output.aresult(), ABORT_SECONDS)
+            self._watchdog.on_progress()
+
     async def _check_survived(self, error: Exception) -> None:
         """Send a small request to learn whether the executor is still alive.
 
@@ -183,7 +192,7 @@ class Executor:
         except Exception:
             # The canary may merely be queued, so recent progress counts as a sign of life. Progress
             # early in the wait does not, because stats arrive late.
-            if self._error is not None or time.monotonic() - self._progress > patience / 2:
+            if self._error is not None or self._watchdog.since_progress > patience / 2:
                 raise self._fail(f"failed: {error}") from error
 
     async def _poll(self, on_stats: Callable[[list[Record]], None]) -> None:
@@ -194,9 +203,7 @@ class Executor:
             except Exception as error:
                 self._fail(f"failed: {error}")
                 return
-            if any(sequences_in(record) for record in records):
-                # Stats count as progress, because chunked prefill sends no response.
-                self._progress = time.monotonic()
+            self._watchdog.on_prefill(sum(map(_prefilled_in, records)))
             on_stats(records)
 
     async def _watch(self) -> None:
@@ -204,7 +211,7 @@ class Executor:
             await asyncio.sleep(POLL_SECONDS)
             if not all(map(_is_alive, self._workers)):
                 self._fail("lost a worker process. Its own log, above, may say why.")
-            elif self._live and time.monotonic() - self._progress > self._stall_timeout:
+            elif self._watchdog.stalled_for > self._stall_timeout:
                 self._fail(f"made no progress for {self._stall_timeout:g} s (--stall-timeout).")
 
     def _fail(self, what: str) -> EngineError:
@@ -216,6 +223,10 @@ class Executor:
 
 def sequences_in(record: Record) -> int:
     return int((record.get("inflightBatchingStats") or {}).get("numScheduledRequests", 0))
+
+
+def _prefilled_in(record: Record) -> int:
+    return int((record.get("inflightBatchingStats") or {}).get("numCtxTokens", 0))
 
 
 def _workers() -> list[psutil.Process]:
@@ -233,3 +244,5 @@ def _is_alive(process: psutil.Process) -> bool:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+    except OSError:  # Without a free descriptor nothing can be seen, so the next look decides.
+        return True

@@ -1,9 +1,11 @@
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 
 from engines.protocol import EngineError, InvalidRequestError
 from engines.trtllm import executor
+from tests.adapters.hung import no_descriptors
 from tests.engines.contract.harness import collect, running, until
 
 FAULTS = {
@@ -40,7 +42,8 @@ async def test_a_request_that_upstream_rejects_harms_no_other(tiny_model, versio
 
 
 async def test_idling_and_unconfirmed_aborts_are_not_stalls(tiny_model):
-    async with running("1.2.1", tiny_model, stall_timeout=2, max_num_seqs=1) as engine:
+    async with running("1.2.1", tiny_model, stall_timeout=2) as engine:
+        engine.llm.args.max_batch_size = 1  # The executor has less room than the engine believes.
         first = engine.submit(max_tokens=1000)
         queued = engine.submit()
         await until(lambda: engine.llm.worker.waiting and engine.engine.load.running)
@@ -48,6 +51,34 @@ async def test_idling_and_unconfirmed_aborts_are_not_stalls(tiny_model):
         first.close()
         await asyncio.sleep(2.5)
         assert len((await engine.ask()).tokens) == 8
+
+
+async def test_steps_that_yield_no_token_are_a_stall(tiny_model):
+    async with running("1.3.0", tiny_model, stall_timeout=1) as engine:
+        worker = engine.llm.worker
+
+        def spin():
+            worker._record(contexts=1, context_tokens=12, decoding=1, seconds=0.001)
+            for sequence in worker.active:
+                sequence.output._send(empty)
+
+        empty = SimpleNamespace(
+            tokens=[], logprobs=[], finish_reason=None, stop_reason=None, cached_tokens=0
+        )
+        worker._step = spin
+        with pytest.raises(EngineError, match="made no progress"):
+            await asyncio.wait_for(engine.ask(), 20)
+
+
+async def test_the_watchdog_outlives_a_lack_of_descriptors(tiny_model):
+    async with running("1.3.0", tiny_model) as engine:
+        process = engine.llm.worker.process
+        process.status = lambda: "running"  # The stand-in needs a descriptor for this.
+        with no_descriptors():
+            await asyncio.sleep(3 * executor.POLL_SECONDS)
+        assert len((await engine.ask()).tokens) == 8
+        process.kill()
+        assert "lost a worker" in str(await asyncio.wait_for(engine.engine.failed(), 20))
 
 
 async def test_closing_shuts_the_executor_down_and_can_be_repeated(tiny_model):
