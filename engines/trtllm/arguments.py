@@ -23,6 +23,9 @@ class LlmArguments:
     max_model_len: int
     max_num_seqs: int
     max_num_tokens: int
+    max_prompt: int
+    """The executor takes prompts of at most this many tokens."""
+    kv_block: int
     reuse_block: int | None
     """Only a prompt longer than this many tokens can reuse KV. It is None if block reuse is off."""
     kv_token_bytes: int | None
@@ -101,6 +104,9 @@ def make_arguments(config: EngineConfig, runtime: Runtime) -> LlmArguments:
         kwargs |= capacity.arguments
         if model.build:
             kwargs["enable_lora"] = True
+    max_prompt = length
+    if not options.get("enable_chunked_prefill", paged):
+        max_prompt = min(length, tokens, build.get("max_input_len") or length)
     return LlmArguments(
         runtime=runtime,
         model=model,
@@ -111,6 +117,8 @@ def make_arguments(config: EngineConfig, runtime: Runtime) -> LlmArguments:
         max_model_len=length,
         max_num_seqs=sequences,
         max_num_tokens=tokens,
+        max_prompt=max_prompt,
+        kv_block=block,
         reuse_block=block if options.get("kv_cache_config.enable_block_reuse", paged) else None,
         kv_token_bytes=kv_token_bytes,
         capacity=capacity,

@@ -29,9 +29,12 @@ from engines.protocol import (
 )
 from engines.trtllm import probes
 from engines.trtllm.arguments import LlmArguments, check_model, make_arguments
-from engines.trtllm.executor import Executor, Record, off_loop
+from engines.trtllm.executor import Executor, Lora, Record, off_loop
+from engines.trtllm.parts import EngineParts
+from engines.trtllm.pausing import Brief
+from engines.trtllm.places import Places
 from engines.trtllm.releases import import_runtime
-from engines.trtllm.request import ActiveRequest, EngineParts
+from engines.trtllm.request import ActiveRequest
 from engines.trtllm.sampling import Translator
 from engines.trtllm.stats import Meter, kv_tokens
 from engines.trtllm.store import AdapterStore
@@ -57,7 +60,7 @@ class TrtllmEngine:
     @property
     def load(self) -> Load:
         requests = [active for active in self._requests if not active.ended]
-        running = sum(active.started for active in requests)
+        running = sum(active.running for active in requests)
         return Load(
             running=running,
             waiting=len(requests) - running,
@@ -141,28 +144,47 @@ class TrtllmEngine:
             capacity = await probes.without_skipped(executor, arguments.capacity, self._folder)
             if skipped := ", ".join(sorted(arguments.capacity.projections - capacity.projections)):
                 listener(Progress(f"{runtime.name} skips {skipped}: such adapters are refused"))
-            self._store = AdapterStore(capacity, self._folder, listener, probes.IDS_USED + 1)
+            self._store = AdapterStore(
+                capacity,
+                self._folder,
+                listener,
+                first_id=probes.IDS_USED + 1,
+                read_timeout=config.adapter_read_timeout,
+            )
 
         # Reading the stats here also keeps the steps of the start-up checks out of the metrics.
         self.info = _info(
             config, arguments, translator, kv_tokens(await executor.read_stats(timeout=2))
         )
         meter = Meter(arguments.max_num_seqs, arguments.max_num_tokens)
-        self._parts = EngineParts(arguments, executor, translator, meter, self._store, listener)
+        places = Places(arguments.max_num_seqs, self.info.kv_cache_tokens)
+        self._parts = EngineParts(
+            arguments, executor, translator, meter, places, self._store, listener
+        )
         executor.poll_stats(self._on_stats)
 
     async def _load_adapter(self, adapter: AdapterRef, *, pinned: bool) -> AdapterInfo:
         """Load an adapter by sending a request for it, since the executor has no other way."""
         store = self._parts.store_for(adapter)
-        async with store.lease(adapter) as lease:
-            if lease.source != "device":
-                try:
-                    with self._parts.meter.in_flight(1):
-                        await self._parts.executor.complete([0], {"max_tokens": 1}, lease.lora)
-                except InvalidRequestError as error:
-                    raise AdapterError(str(error)) from error
+        source = store.tier_of(adapter)
+        async with store.copies.use(adapter) as use, store.lease(use.copy, Brief()) as lora:
+            store.count_arrival(source)
+            if source != "device":
+                await self._ask_one_token(adapter, lora)
             store.keep(adapter.version, pinned=pinned)
-            return lease.info
+            return use.copy.info
+
+    async def _ask_one_token(self, adapter: AdapterRef, lora: Lora) -> None:
+        parts, work = self._parts, Brief()
+        claim = parts.places.claim(("", adapter.name, work), work, parts.arguments.kv_block)
+        try:
+            await claim.granted.wait()
+            with parts.meter.in_flight(1):
+                await parts.executor.complete([0], {"max_tokens": 1}, lora)
+        except InvalidRequestError as error:
+            raise AdapterError(str(error)) from error
+        finally:
+            parts.places.release(claim)
 
     async def _unless_ended(self, work: Coroutine[Any, Any, T]) -> T:
         """Await `work`, but raise if the engine ends first, since a dead executor never answers."""
@@ -177,10 +199,10 @@ class TrtllmEngine:
             ended.cancel()
 
     def _on_stats(self, records: list[Record]) -> None:
-        held_by: list[Limit] = []
+        held_by: list[Limit] = sorted(self._parts.places.take_limits())
         if self._store and self._store.device.waiting:
             held_by.append("adapter_memory")
-        if self._store and self._store.reading:
+        if self._store and self._store.copies.reading:
             held_by.append("adapter_loading")
         for step in self._parts.meter.steps(records, tuple(held_by)):
             self._listener(step)

@@ -1,47 +1,17 @@
-"""This module runs a request in the executor, as one upstream request for each choice."""
+"""This module runs a request in the executor, as one upstream request for each turn of a choice."""
 
 import asyncio
-from contextlib import AsyncExitStack, ExitStack, aclosing
-from dataclasses import dataclass
-from typing import Any
+from contextlib import ExitStack, aclosing
 
-from adapters.errors import AdapterError
-from adapters.identity import AdapterRef
+from adapters.identity import AdapterRef, Tier
 from engines.mailbox import Mailbox
-from engines.protocol import (
-    Delta,
-    EngineError,
-    FinishReason,
-    InvalidRequestError,
-    Listener,
-    Logprobs,
-    PromptTokens,
-    Request,
-    Summary,
-    UnknownTokens,
-)
-from engines.trtllm.arguments import LlmArguments
-from engines.trtllm.executor import Executor
-from engines.trtllm.sampling import Translation, Translator
-from engines.trtllm.stats import Meter
-from engines.trtllm.store import AdapterStore, Lease
-
-
-@dataclass(frozen=True)
-class EngineParts:
-    """These are the parts of a started engine that its requests use."""
-
-    arguments: LlmArguments
-    executor: Executor
-    translator: Translator
-    meter: Meter
-    store: AdapterStore | None
-    listener: Listener
-
-    def store_for(self, adapter: AdapterRef) -> AdapterStore:
-        if self.store is None:
-            raise AdapterError(f"{adapter.name} cannot be served. {self.arguments.no_adapters}")
-        return self.store
+from engines.protocol import Delta, EngineError, PromptTokens, Request, Summary, UnknownTokens
+from engines.trtllm.deltas import next_delta
+from engines.trtllm.executor import Lora
+from engines.trtllm.parts import EngineParts
+from engines.trtllm.places import Claim
+from engines.trtllm.sampling import Translation
+from engines.trtllm.sequence import Sequence
 
 
 class ActiveRequest:
@@ -53,14 +23,20 @@ class ActiveRequest:
     def __init__(self, request: Request, parts: EngineParts) -> None:
         self._request = request
         self._parts = parts
-        self._runtime_name = parts.arguments.runtime.name
+        self._owner = request.tenant, request.adapter.name if request.adapter else "", self
         self._open = set(range(len(request.prompts) * len(request.seeds)))
-        self._choices: dict[int, asyncio.Task[None]] = {}
-        self._lease: Lease | None = None
-        self._cached = 0
+        self._translations: list[Translation] = []
+        self._sequences: dict[int, Sequence] = {}
+        self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._claims: dict[int, Claim] = {}
+        self._submitted: set[int] = set()
+        self._answering: set[int] = set()
+        self._cached: dict[int, int] = {}  # Each prompt that has been prefilled has an entry.
+        self._source: Tier | None = None
+        self._digest: str | None = None
+        self._pausing = False
         # Metering ends with the mailbox, so that a serial client never counts as two requests.
         self._metered = ExitStack()
-        self.started = False
         self.mailbox = Mailbox(self._stop, self._cancel)
         self.task = asyncio.create_task(self._run())
 
@@ -68,14 +44,30 @@ class ActiveRequest:
     def ended(self) -> bool:
         return not self._open
 
+    @property
+    def running(self) -> bool:
+        return bool(self._answering)
+
     def fail(self, error: Exception) -> None:
         self.mailbox.fail(error)
         self._cancel()
 
+    def pause_cost(self, *, urgent: bool) -> float:
+        return sum(self._sequences[c].pause_cost(urgent=urgent) for c in self._submitted)
+
+    def pause(self, *, urgent: bool) -> None:
+        """Take every choice out of the executor and its queue, and so give up the adapter."""
+        if not self._pausing:
+            self._pausing = True
+            for choice in self._tasks.keys() - self._submitted:
+                self._withdraw(choice)
+        for choice in self._submitted:
+            self._sequences[choice].pause(urgent=urgent)
+
     async def _run(self) -> None:
         request, parts = self._request, self._parts
         try:
-            translations = [
+            self._translations = [
                 parts.translator.translate(request.sampling, len(prompt))
                 for prompt in request.prompts
             ]
@@ -83,104 +75,126 @@ class ActiveRequest:
                 await asyncio.to_thread(
                     parts.arguments.grammar_checker.check, request.sampling.guide
                 )
-            async with AsyncExitStack() as stack:
-                if request.adapter is not None:
-                    lease = parts.store_for(request.adapter).lease(request.adapter)
-                    self._lease = await stack.enter_async_context(lease)
-                self._metered.enter_context(parts.meter.in_flight(len(self._open)))
-                self._launch(translations)
-                await asyncio.wait(self._choices.values())
+            if request.adapter is None:
+                await self._run_choices(None)
+            else:
+                await self._run_on(request.adapter)
         except Exception as error:
             self.fail(error)
 
-    def _launch(self, translations: list[Translation]) -> None:
-        """Start the choices. A prompt's first choice prefills it, and the others reuse its KV."""
+    async def _run_on(self, adapter: AdapterRef) -> None:
+        store = self._parts.store_for(adapter)
+        source = store.tier_of(adapter)
+        async with store.copies.use(adapter) as use:
+            while self._open:
+                async with store.lease(use.copy, self, new=not self._cached) as lora:
+                    if not use.begun:
+                        use.begun, self._source, self._digest = True, source, use.copy.info.digest
+                        store.count_arrival(source)
+                    await self._run_choices(lora)
+
+    async def _run_choices(self, lora: Lora | None) -> None:
+        """Run the open choices until they end, or the request is paused."""
         n, block = len(self._request.seeds), self._parts.arguments.reuse_block
+        self._pausing = False
+        self._metered.enter_context(self._parts.meter.in_flight(len(self._open)))
         for number, prompt in enumerate(self._request.prompts):
+            # A prompt's first choice prefills it, and the others reuse its KV.
             prefilled = asyncio.Event()
             if block is None or len(prompt) <= block:
                 prefilled.set()
             choices = [c for c in range(number * n, (number + 1) * n) if c in self._open]
             for choice in choices:
-                self._start_choice(choice, translations[number], prefilled, choice == choices[0])
+                self._start_choice(choice, lora, prefilled, leads=choice == choices[0])
+        await asyncio.wait(self._tasks.values())
+        self._tasks.clear()
+        self._metered.close()
 
     def _start_choice(
-        self, choice: int, translation: Translation, prefilled: asyncio.Event, leads: bool
+        self, choice: int, lora: Lora | None, prefilled: asyncio.Event, *, leads: bool
     ) -> None:
-        task = asyncio.create_task(self._run_choice(choice, translation, prefilled, leads))
-        self._choices[choice] = task
+        task = asyncio.create_task(self._run_choice(choice, lora, prefilled, leads=leads))
+        self._tasks[choice] = task
         # The others must also start if the leading choice is stopped before its first token.
         if leads:
             task.add_done_callback(lambda _: prefilled.set())
 
     async def _run_choice(
-        self, choice: int, translation: Translation, prefilled: asyncio.Event, leads: bool
+        self, choice: int, lora: Lora | None, prefilled: asyncio.Event, *, leads: bool
     ) -> None:
-        request = self._request
-        number, index = divmod(choice, len(request.seeds))
-        prompt = request.prompts[number]
-        # The seed is kept below 2**63, because one release stores it unsigned and the other signed.
-        params = translation.params | {"seed": request.seeds[index] % 2**63}
-        lora = self._lease.lora if self._lease else None
+        places, sequence = self._parts.places, self._sequence(choice)
+        # Upstream reserves whole blocks, up to a sequence's last possible token.
+        length = len(sequence.prompt) + max(1, self._request.sampling.max_tokens)
+        kv_tokens = length + -length % self._parts.arguments.kv_block
         if not leads:
             await prefilled.wait()
-        sent = None
-        stream = self._parts.executor.stream(prompt, params, lora, request.cache_salt or None)
+        try:
+            while choice in self._open and not self._pausing:
+                claim = places.claim(self._owner, sequence, kv_tokens, new=not self._cached)
+                self._claims[choice] = claim
+                try:
+                    await claim.granted.wait()
+                    self._submitted.add(choice)
+                    await self._take_turn(choice, lora, prefilled)
+                finally:
+                    self._submitted.discard(choice)
+                    self._answering.discard(choice)
+                    places.release(self._claims.pop(choice))
+        except Exception as error:
+            self.fail(error)
+
+    async def _take_turn(self, choice: int, lora: Lora | None, prefilled: asyncio.Event) -> None:
+        """Submit a choice, and pass its tokens on until it ends or is paused."""
+        parts, sequence = self._parts, self._sequences[choice]
+        prompt, params = sequence.begin_turn()
+        stream = parts.executor.stream(prompt, params, lora, self._request.cache_salt or None)
         async with aclosing(stream):
-            try:
-                async for output in stream:
-                    if sent is None:
-                        sent, self.started = 0, True
-                        prefilled.set()
-                        self._count_prompt(len(prompt), output.cached_tokens, leads=leads)
-                    delta = self._delta(choice, output.outputs[0], sent, translation)
-                    sent += len(delta.tokens)
-                    if delta.tokens or delta.finish_reason:
-                        self._post(delta)
-                    if delta.finish_reason:
-                        return
-                raise EngineError(f"{self._runtime_name} dropped the request.")
-            except Exception as error:
-                # The choice is removed first, so that `fail` leaves this task to finish its abort.
-                self._open.discard(choice)
-                self.fail(error)
+            async for output in stream:
+                if choice not in self._answering:
+                    self._answering.add(choice)
+                    prefilled.set()
+                    self._count_prompt(choice, output.cached_tokens)
+                if sequence.has_caught_up(output.outputs[0]):
+                    self._pass_on(choice, output.outputs[0])
+                if choice not in self._open:
+                    return
+                if sequence.must_stop:
+                    parts.meter.count_pause()
+                    sequence.end_turn()
+                    return
+            raise EngineError(f"{parts.arguments.runtime.name} dropped the request.")
 
-    def _delta(self, choice: int, output: Any, sent: int, translation: Translation) -> Delta:
-        sampling = self._request.sampling
-        if sampling.max_tokens == 0:
-            return Delta(choice, [], "length", None if sampling.logprobs is None else [])
-        tokens = list(output.token_ids[sent:])
-        reason: FinishReason | None = None
-        # Stop tokens are matched here too: with `ignore_eos`, some builds let them all pass.
-        if stops := [i for i, token in enumerate(tokens) if token in translation.stops]:
-            tokens, reason = tokens[: stops[0] + 1], "stop"
-        elif output.finish_reason == "stop":  # The C++ sampler withholds the end token.
-            tokens, reason = [*tokens, translation.params["end_id"]], "stop"
-        elif sent + len(tokens) >= sampling.max_tokens:
-            reason = "length"
-        elif output.finish_reason == "length":
-            raise InvalidRequestError(
-                f"{self._runtime_name} cut the completion short, since it lowered its "
-                "length limit to fit its memory. Ask for fewer tokens, or lower --max-model-len."
+    def _sequence(self, choice: int) -> Sequence:
+        if choice not in self._sequences:
+            number, index = divmod(choice, len(self._request.seeds))
+            self._sequences[choice] = Sequence(
+                self._request.prompts[number],
+                self._translations[number].params,
+                self._request.seeds[index],
+                seeded="seed" not in self._parts.translator.unsupported,
+                max_prompt=self._parts.arguments.max_prompt,
             )
-        if unknown := sum(token in self._parts.translator.unmasked for token in tokens):
-            self._parts.listener(UnknownTokens(unknown))
-        if sampling.logprobs is None:
-            return Delta(choice, tokens, reason)
-        entries = output.logprobs[sent : sent + len(tokens)]
-        if len(entries) < len(tokens) or not all(map(dict.__contains__, entries, tokens)):
-            raise InvalidRequestError(
-                f"{self._runtime_name} gave no log-probability for a sampled token. "
-                "Leave logprobs out, or use --engine native."
-            )
-        pairs = zip(tokens, entries, strict=True)
-        return Delta(choice, tokens, reason, [_logprobs(*p, sampling.logprobs) for p in pairs])
+        return self._sequences[choice]
 
-    def _count_prompt(self, length: int, reused: int, *, leads: bool) -> None:
-        if leads:
-            self._cached += reused
-        cached, shared = (reused, 0) if leads else (0, reused)
-        self._parts.listener(PromptTokens(length - reused, cached, shared))
+    def _count_prompt(self, choice: int, reused: int) -> None:
+        """Account for the prefill of a choice's first turn. Later turns are not counted."""
+        sequence, number = self._sequences[choice], choice // len(self._request.seeds)
+        if not sequence.tokens:
+            self._parts.places.credit(self._claims[choice], reused)
+            cached, shared = (0, reused) if number in self._cached else (reused, 0)
+            self._cached.setdefault(number, cached)
+            self._parts.listener(PromptTokens(len(sequence.prompt) - reused, cached, shared))
+
+    def _pass_on(self, choice: int, output: object) -> None:
+        parts, sequence = self._parts, self._sequences[choice]
+        translation = self._translations[choice // len(self._request.seeds)]
+        name = parts.arguments.runtime.name
+        delta = next_delta(choice, output, sequence, self._request.sampling, translation, name)
+        sequence.tokens += delta.tokens
+        if unknown := sum(token in parts.translator.unmasked for token in delta.tokens):
+            parts.listener(UnknownTokens(unknown))
+        if delta.tokens or delta.finish_reason:
+            self._post(delta)
 
     def _post(self, delta: Delta) -> None:
         self.mailbox.post(delta)
@@ -188,32 +202,31 @@ class ActiveRequest:
             self._open.remove(delta.choice)
         if self.ended:
             self._metered.close()
-            lease = self._lease
+            cached = sum(self._cached.values())
             self.mailbox.finish(
                 Summary(
-                    adapter_source=lease.source if lease else None,
-                    adapter_digest=lease.info.digest if lease else None,
-                    cached_tokens=self._cached,
+                    adapter_source=self._source, adapter_digest=self._digest, cached_tokens=cached
                 )
             )
 
     def _stop(self, choice: int) -> None:
         if choice in self._open:
             self._post(Delta(choice, [], "stop"))
-            if choice in self._choices:
-                self._choices[choice].cancel()
-            elif self.ended:
+            if choice in self._tasks:
+                self._withdraw(choice)
+            elif self.ended and not self._tasks:
                 self.task.cancel()
 
     def _cancel(self) -> None:
-        if self._open and not self._choices:
+        if self._open and not self._tasks:
             self.task.cancel()
-        for choice in self._open & self._choices.keys():
-            self._choices[choice].cancel()
+        for choice in self._open & self._tasks.keys():
+            self._withdraw(choice)
         self._open.clear()
         self._metered.close()
 
-
-def _logprobs(token: int, entry: dict[int, Any], count: int) -> Logprobs:
-    ranked = sorted(((id_, found.logprob) for id_, found in entry.items()), key=lambda p: -p[1])
-    return Logprobs(entry[token].logprob, ranked[:count])
+    def _withdraw(self, choice: int) -> None:
+        """Cancel a choice's task. Its place is free at once, since an abort may go unconfirmed."""
+        self._tasks[choice].cancel()
+        if choice in self._claims:
+            self._parts.places.release(self._claims[choice])

@@ -28,6 +28,7 @@ class Meter:
         self._previous, self._current = _Window(), _Window()
         self._starved = False
         self._kv_usage = 0.0
+        self._paused = 0
 
     @property
     def kv_usage(self) -> float:
@@ -44,6 +45,10 @@ class Meter:
         finally:
             del self._live[key]
 
+    def count_pause(self) -> None:
+        """Count a paused sequence in the next step that is reported."""
+        self._paused += 1
+
     def steps(self, records: list[Record], held_by: tuple[Limit, ...]) -> list[StepStats]:
         """Convert one poll's records. `held_by` lists what keeps requests from being submitted."""
         choices = self._previous.choices | self._current.choices
@@ -57,13 +62,15 @@ class Meter:
             if sequences := sequences_in(record):
                 batch = record["inflightBatchingStats"]
                 tokens = batch["numCtxTokens"] + batch["numGenRequests"]
+                paused, self._paused = self._paused, 0
                 steps.append(
                     StepStats(
                         requests=max(1, min(peak, sequences * len(choices) / total)),
                         sequences=sequences,
                         tokens=tokens,
                         seconds=record["iterLatencyMS"] / 1000,
-                        blocked=(*self._limit(record, sequences), *held_by),
+                        blocked=tuple(dict.fromkeys((*self._limit(record, sequences), *held_by))),
+                        preempted=paused,
                     )
                 )
         return steps

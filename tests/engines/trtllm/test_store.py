@@ -2,13 +2,16 @@ import asyncio
 import random
 import shutil
 import tempfile
+from dataclasses import replace
 
 import pytest
+from msgspec import structs
 
 from adapters.errors import AdapterError
+from adapters.formats import read_adapter
 from adapters.sources.files import ref_of
 from engines.protocol import CacheEvent, Load
-from engines.trtllm import executor
+from engines.trtllm import executor, normalise, places, store, wait_line
 from tests.engines.contract.harness import PROMPT, collect, running, until
 from tests.support.models import make_adapter
 from tests.support.oracle import Oracle
@@ -28,14 +31,31 @@ def copies(tmp_path, monkeypatch):
     return lambda: {path.name for path in folders() if not path.name.startswith("probe")}
 
 
+def content_hash(engine, ref):
+    return engine.engine.residents[ref.version].info.content_hash
+
+
+async def test_weights_whose_short_digests_collide_are_kept_apart(tiny_model, colours, monkeypatch):
+    def colliding(*arguments):
+        adapter = read_adapter(*arguments)
+        return replace(adapter, info=structs.replace(adapter.info, digest="0" * 16))
+
+    monkeypatch.setattr(normalise, "read_adapter", colliding)
+    async with running("1.3.0", tiny_model) as engine:
+        for ref in (colours["red"], colours["green"]):
+            answer = await engine.ask(adapter=ref)
+            assert answer.tokens == Oracle(tiny_model, ref.path).greedy(PROMPT, 8)
+            assert answer.summary.adapter_digest == "0" * 16
+
+
 async def test_equal_weights_share_one_id_and_one_copy(tiny_model, colours, tmp_path, copies):
     twin = ref_of("twin", shutil.copytree(colours["red"].path, tmp_path / "twin"))
     async with running("1.2.1", tiny_model) as engine:
         before = len(engine.llm.worker.loras)
-        red, _ = await asyncio.gather(engine.ask(adapter=colours["red"]), engine.ask(adapter=twin))
+        await asyncio.gather(engine.ask(adapter=colours["red"]), engine.ask(adapter=twin))
         assert len(engine.llm.worker.loras) == before + 1
         engine.engine.unload_adapter(twin)
-        await until(lambda: copies() == {red.summary.adapter_digest})
+        await until(lambda: copies() == {content_hash(engine, colours["red"])})
         assert list(engine.engine.residents) == [colours["red"].version]
     assert not list(tmp_path.glob("loraplex-adapters-*"))
 
@@ -52,9 +72,30 @@ async def test_the_folder_is_bounded_and_an_evicted_adapter_keeps_its_id(
         assert red.tokens == again.tokens == later[1].tokens != green.tokens
         assert later[1].summary.adapter_source == "disk"
         assert len(engine.llm.worker.loras) == before + 2
-        await until(lambda: copies() == {red.summary.adapter_digest})
+        await until(lambda: copies() == {content_hash(engine, colours["red"])})
         with pytest.raises(AdapterError, match="adapter_folder_bytes"):
             await engine.ask(adapter=colours["blue"])
+
+
+async def test_a_stream_keeps_its_copy_when_the_folder_needs_the_room(
+    tiny_model, colours, tmp_path, copies, monkeypatch
+):
+    monkeypatch.setattr(wait_line, "PATIENCE", 0.05)
+    monkeypatch.setattr(store, "GRACE", 0)
+    leaving = ref_of("leaving", shutil.copytree(colours["red"].path, tmp_path / "leaving"))
+    options = {"loraplex.adapter_folder_bytes": RANK_8}
+    async with running("1.2.1", tiny_model, options=options, max_loras=1) as engine:
+        long = engine.submit(adapter=leaving, max_tokens=1000)
+        await until(lambda: engine.engine.load.running)
+        shutil.rmtree(leaving.path)
+        engine.engine.unload_adapter(leaving)
+        await engine.ask(adapter=colours["green"])
+        await until(lambda: engine.engine.load.running)
+        long.stop(0)
+        [choice] = (await collect(long)).choices
+        assert choice.finish_reason == "stop"
+        engine.check_greedy(Oracle(tiny_model, colours["red"].path), PROMPT, choice)
+        await until(lambda: copies() == {content_hash(engine, colours["green"])})
 
 
 async def test_new_adapters_are_refused_before_the_leak_fills_memory(tiny_model, colours):
@@ -108,6 +149,12 @@ async def test_a_storm_of_cancels_and_unloads_leaves_nothing_behind(
     tiny_model, colours, copies, monkeypatch
 ):
     monkeypatch.setattr(executor, "ABORT_SECONDS", 0.2)
+    # Without patience, the storm is one of pauses too.
+    for module in (places, wait_line):
+        monkeypatch.setattr(module, "PATIENCE", 0)
+        monkeypatch.setattr(module, "REVIEW_SECONDS", 0.005)
+    monkeypatch.setattr(places, "TURN", 0)
+    monkeypatch.setattr(store, "GRACE", 0.05)
     refs, rng = [colours[name] for name in sorted(colours)], random.Random(0)
     options = RANK_24 | {"loraplex.adapter_folder_bytes": 4 * RANK_8}
 

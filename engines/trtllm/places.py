@@ -1,0 +1,177 @@
+"""This module shares the executor's places between tenants, then adapters, then requests.
+
+Upstream's queue is first come, first served, so a choice is submitted only when the executor has a
+place and KV cache for it. Each running choice gets one token in a step, so equal numbers of places
+are equal shares of the tokens.
+"""
+
+import asyncio
+import time
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import cast
+
+from engines.protocol import Limit
+from engines.trtllm.parties import Party
+from engines.trtllm.pausing import NEVER, REVIEW_SECONDS, Pausable
+
+PATIENCE = 1.0
+"""A queue that has stood still for this many seconds is waiting for long streams."""
+TURN = 2.0
+"""A choice keeps its place for this many seconds, unless its owner has more than its share."""
+
+
+@dataclass(eq=False)
+class Claim:
+    """This is one choice's claim to a place, for one turn."""
+
+    work: Pausable
+    kv_tokens: int
+    granted: asyncio.Event = field(default_factory=asyncio.Event)
+    since: float = 0.0
+    """This is when the claim was granted."""
+    leaf: Party | None = None
+    """This is the claim's node in the tree, until the claim is released."""
+
+
+class Places:
+    def __init__(self, places: int, kv_tokens: int | None) -> None:
+        self._places = places
+        self._kv_tokens = kv_tokens
+        self._kv_reserved = 0
+        self._root = Party()
+        self._limit: Limit | None = None
+        self._limits_met: set[Limit] = set()
+        self._timer: asyncio.TimerHandle | None = None
+
+    def claim(
+        self, owner: tuple[Hashable, ...], work: Pausable, kv_tokens: int, *, new: bool = True
+    ) -> Claim:
+        """Ask for a place for `owner`: a tenant, an adapter and a request.
+
+        The caller awaits `granted`, and must call `release` whether or not it was granted. `new` is
+        False if the request has had tokens already.
+        """
+        claim, party = Claim(work, kv_tokens), self._root
+        for name in (*owner, claim):
+            party = party.member(name)
+        claim.leaf = party
+        party.count(waiting=1, new=new)
+        self._serve()
+        return claim
+
+    def release(self, claim: Claim) -> None:
+        """Give up a place, or the wait for one. This may be called repeatedly."""
+        self._remove(claim)
+        self._serve()
+
+    def credit(self, claim: Claim, kv_tokens: int) -> None:
+        """Note that this many of a running claim's tokens were in the KV cache already."""
+        if claim.leaf is not None and kv_tokens:
+            claim.kv_tokens -= kv_tokens
+            self._kv_reserved -= kv_tokens
+            self._serve()
+
+    def take_limits(self) -> set[Limit]:
+        """Return the limits that have kept a choice waiting since the last call."""
+        limits, self._limits_met = self._limits_met, {self._limit} if self._limit else set()
+        return limits
+
+    def _remove(self, claim: Claim) -> None:
+        leaf, claim.leaf = claim.leaf, None
+        if leaf is not None:
+            self._kv_reserved -= leaf.places * claim.kv_tokens
+            leaf.count(places=-leaf.places, waiting=-leaf.waiting)
+
+    def _serve(self) -> None:
+        """Give out the free places."""
+        self._limit = None
+        while self._root.waiting:
+            leaf = _next_leaf(self._root)
+            if limit := self._lacking(leaf):
+                self._limit = limit
+                self._limits_met.add(limit)
+                break
+            for party in leaf.lineage():
+                if party.parent is not None and not party.places:
+                    party.parent.last_served = time.monotonic()
+            self._grant(leaf)
+        if self._root.waiting and self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(REVIEW_SECONDS, self._review)
+
+    def _lacking(self, leaf: Party) -> Limit | None:
+        if self._root.places >= self._places:
+            return "sequences"
+        reserved = self._kv_reserved + _claim(leaf).kv_tokens
+        if self._root.places and self._kv_tokens is not None and reserved > self._kv_tokens:
+            return "kv_cache"
+        return None
+
+    def _grant(self, leaf: Party) -> None:
+        claim = _claim(leaf)
+        leaf.count(places=1, waiting=-1)
+        self._kv_reserved += claim.kv_tokens
+        claim.since = time.monotonic()
+        claim.granted.set()
+
+    def _review(self) -> None:
+        """Pause choices for those who are owed a place.
+
+        The place changes hands at once. The victim leaves the executor at its next token, and until
+        then its successor waits in upstream's queue.
+        """
+        self._timer = None
+        while swap := _find_swap(self._root, time.monotonic()):
+            leaf, victim, urgent = swap
+            victim.work.pause(urgent=urgent)
+            self._remove(victim)
+            if not self._lacking(leaf):
+                self._grant(leaf)
+        self._serve()
+
+
+def _find_swap(party: Party, now: float) -> tuple[Party, Claim, bool] | None:
+    """Return a waiting leaf under `party`, the claim to pause for it, and whether it is urgent."""
+    if not party.waiting:
+        return None
+    poor = next(iter(party.newcomers), None) or party.next_member()
+    if isinstance(poor.name, Claim):  # A request's choices do not take turns with each other.
+        return None
+    urgent = poor in party.newcomers
+    # A member with just one place more would only change roles with the one that waits.
+    claims = [c for rich in party.holders if rich.places > poor.places + 1 for c in _held(rich)]
+    victim = _cheapest(claims, urgent=urgent)
+    if victim is None and not poor.places and now - max(poor.since, party.last_served) >= PATIENCE:
+        victim = _cheapest([c for c in _held(party) if now - c.since >= TURN], urgent=urgent)
+    if victim is not None:
+        return _next_leaf(poor), victim, urgent
+    return next(filter(None, (_find_swap(member, now) for member in party.holders)), None)
+
+
+def _cheapest(claims: list[Claim], *, urgent: bool) -> Claim | None:
+    """Choose among the claims of those with the most places the one that a pause costs least."""
+
+    def preference(claim: Claim) -> tuple[float, ...]:
+        assert claim.leaf is not None
+        shares = [-party.places for party in claim.leaf.lineage()]
+        return *reversed(shares), costs[claim], claim.since
+
+    costs = {claim: claim.work.pause_cost(urgent=urgent) for claim in claims}
+    return min((claim for claim in claims if costs[claim] < NEVER), key=preference, default=None)
+
+
+def _held(party: Party) -> Iterator[Claim]:
+    if isinstance(party.name, Claim):
+        yield party.name
+    for member in party.holders:
+        yield from _held(member)
+
+
+def _next_leaf(party: Party) -> Party:
+    while party.members:
+        party = party.next_member()
+    return party
+
+
+def _claim(leaf: Party) -> Claim:
+    return cast(Claim, leaf.name)
