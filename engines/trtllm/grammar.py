@@ -1,17 +1,24 @@
 """This module checks a grammar first, since in the executor a bad one can fail the whole batch."""
 
-from functools import cached_property
+from functools import cached_property, partial
 
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLParserLimits, LLTokenizer
 
 from engines.grammar import grammar_tokenizer
+from engines.matcher import CompilerThreads, check_mask, compile_matcher, grammar_hash
 from engines.protocol import EngineConfig, Grammar, InvalidRequestError
+
+_CHECKED_TOKENS = 4
+"""The limit on an object's optional properties shows only once the object has begun."""
+_REMEMBERED = 4096
 
 
 class GrammarChecker:
     def __init__(self, config: EngineConfig, vocab_size: int) -> None:
         self._config = config
         self._vocab_size = vocab_size
+        self._threads = CompilerThreads(8)
+        self._passed: set[bytes] = set()
 
     def is_usable(self) -> bool:
         """Return whether the installed llguidance, which the workers use too, suits the tokenizer.
@@ -26,21 +33,24 @@ class GrammarChecker:
 
     def check(self, grammar: Grammar) -> None:
         """Compile the grammar the way that the workers will. This call blocks."""
-        read = LLMatcher.grammar_from_lark if grammar.kind == "lark" else _from_schema
-        try:
-            failed, messages = LLMatcher.validate_grammar_with_warnings(
-                read(grammar.text), self._tokenizer
-            )
-        except ValueError as error:
-            failed, messages = True, [str(error)]
-        if failed:
-            raise InvalidRequestError(f"The schema or grammar cannot be compiled: {messages[0]}")
+        key = grammar_hash(grammar)
+        if key in self._passed:
+            return
+        self._threads.submit(partial(self._try_out, grammar)).result()
+        if len(self._passed) >= _REMEMBERED:
+            self._passed.clear()
+        self._passed.add(key)
+
+    def _try_out(self, grammar: Grammar) -> None:
+        # The workers have llguidance's default limits.
+        matcher = compile_matcher(self._tokenizer, grammar, limits=LLParserLimits())
+        for _ in range(_CHECKED_TOKENS):
+            allowed = int.from_bytes(check_mask(matcher), "little")
+            if matcher.is_accepting() or not allowed:
+                return
+            matcher.consume_token((allowed & -allowed).bit_length() - 1)  # This is the lowest id.
 
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
         # The workers use the tokenizer unchanged, so the check must too.
         return grammar_tokenizer(self._config, self._vocab_size, as_saved=True)
-
-
-def _from_schema(schema: str) -> str:
-    return LLMatcher.grammar_from_json_schema(schema)

@@ -1,58 +1,121 @@
-"""Structured output: compiles a grammar in the background, and masks the tokens that it forbids."""
+"""Structured output: compiles grammars in the background, and caches them."""
 
+import logging
+import threading
+import time
+from collections import OrderedDict
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property
-
-from llguidance import LLMatcher, LLTokenizer
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import partial
 
 from engines.grammar import grammar_tokenizer
+from engines.matcher import CompilerThreads, grammar_hash
+from engines.native.sampling.grammar_state import GrammarState, Vocabulary
 from engines.protocol import EngineConfig, Grammar, InvalidRequestError
+
+log = logging.getLogger("loraplex")
+
+CACHED_GRAMMARS = 256
+CACHED_SECONDS = 2.0
+"""llguidance does not report a matcher's size, so the CPU time that built it stands for that."""
+_LARGE_TEXT = 16 * 2**10
+
+
+@dataclass(slots=True)
+class _Compiled:
+    result: GrammarState | str
+    """A string is the reason for a refusal."""
+    seconds: float
+
+
+@dataclass(slots=True)
+class _Compilation:
+    """One grammar's compilation, which all the requests that wait for it share."""
+
+    task: Future[None]
+    waiters: set[Future[GrammarState]] = field(default_factory=set)
 
 
 class GrammarCompiler:
+    """A grammar can overflow llguidance's stack, so the front end tries each in its sandbox."""
+
     def __init__(self, config: EngineConfig, vocab: int, wake: Callable[[], None]) -> None:
         self._config = config
         self._vocab = vocab
         self._wake = wake
-        self._threads = ThreadPoolExecutor(2, "grammar-compiler")
+        # Large grammars are the slow ones. With their own threads, they never hold the others.
+        self._small_threads, self._large_threads = CompilerThreads(8), CompilerThreads(2)
+        self._vocabulary: Vocabulary | None = None
+        self._vocabulary_lock = threading.Lock()
+        self._lock = threading.RLock()
+        self._compilations: dict[bytes, _Compilation] = {}
+        self._cache: OrderedDict[bytes, _Compiled] = OrderedDict()
 
-    def __call__(self, grammar: Grammar) -> Future[LLMatcher]:
-        future = self._threads.submit(self._compile, grammar)
-        future.add_done_callback(lambda _: self._wake())
-        return future
+    def __call__(self, grammar: Grammar) -> Future[GrammarState]:
+        """Return a future of the caller's own, so that cancelling it affects no other request."""
+        key, waiter = grammar_hash(grammar), Future[GrammarState]()
+        with self._lock:
+            if compiled := self._cache.get(key):
+                self._cache.move_to_end(key)
+                _answer(waiter, compiled)
+                return waiter
+            if key not in self._compilations:
+                large = len(grammar.text) > _LARGE_TEXT
+                threads = self._large_threads if large else self._small_threads
+                task = threads.submit(partial(self._compile_and_answer, key, grammar))
+                self._compilations[key] = _Compilation(task)
+            self._compilations[key].waiters.add(waiter)
+        waiter.add_done_callback(partial(self._forget, key))
+        return waiter
 
-    @cached_property
-    def _tokenizer(self) -> LLTokenizer:
-        return grammar_tokenizer(self._config, self._vocab)
+    def _forget(self, key: bytes, waiter: Future[GrammarState]) -> None:
+        """Drop a waiter. A compilation that nobody waits for does not start."""
+        with self._lock:
+            if compilation := self._compilations.get(key):
+                compilation.waiters.discard(waiter)
+                if not compilation.waiters and compilation.task.cancel():
+                    del self._compilations[key]
 
-    def _compile(self, grammar: Grammar) -> LLMatcher:
-        tokenizer = self._tokenizer
+    def _compile_and_answer(self, key: bytes, grammar: Grammar) -> None:
+        compiled = self._compile(grammar)
+        with self._lock:
+            waiters = self._compilations.pop(key).waiters
+            # A failure to read the tokenizer is not the grammar's fault, and may pass.
+            if self._vocabulary:
+                self._remember(key, compiled)
+        for waiter in waiters:
+            _answer(waiter, compiled)
+        self._wake()
+
+    def _compile(self, grammar: Grammar) -> _Compiled:
         try:
-            if grammar.kind == "json_schema":
-                compiled = LLMatcher.grammar_from_json_schema(grammar.text)
-            else:
-                compiled = LLMatcher.grammar_from_lark(grammar.text)
-            matcher = LLMatcher(tokenizer, compiled, log_level=0)
-        except Exception as error:  # One request must never stop the engine.
-            raise InvalidRequestError(f"The output cannot be constrained: {error}") from error
-        # The first mask is expensive, so compute it off the step loop. Copies share the result.
-        matcher.compute_bitmask()
-        if matcher.is_error():
-            raise InvalidRequestError(failure(matcher))
-        return matcher
+            with self._vocabulary_lock:
+                if self._vocabulary is None:
+                    self._vocabulary = Vocabulary(grammar_tokenizer(self._config, self._vocab))
+            began = time.thread_time()
+            result = GrammarState(self._vocabulary, grammar)
+        except InvalidRequestError as error:
+            return _Compiled(str(error), 0)
+        except BaseException as error:  # A panic in llguidance's Rust is not even an `Exception`.
+            log.exception("A grammar failed to compile")
+            return _Compiled(f"The output cannot be constrained: {str(error)[:500]}", 0)
+        return _Compiled(result, time.thread_time() - began)
+
+    def _remember(self, key: bytes, compiled: _Compiled) -> None:
+        """Cache a result, and evict the least recently used ones that no longer fit."""
+        self._cache[key] = compiled
+        seconds = sum(entry.seconds for entry in self._cache.values())
+        # One grammar may exceed the budget, so that the slowest ones are cached too.
+        allowed = CACHED_SECONDS + max(entry.seconds for entry in self._cache.values())
+        while len(self._cache) > CACHED_GRAMMARS or seconds > allowed:
+            seconds -= self._cache.popitem(last=False)[1].seconds
 
 
-def allowed(matcher: LLMatcher, stop_token_ids: frozenset[int], vocab: int) -> bytearray:
-    """Return a bit for each token, in whole 64-bit words. Stop tokens may end a complete text."""
-    size = -(-vocab // 64) * 8
-    bits = bytearray(matcher.compute_bitmask()[:size].ljust(size, b"\0"))
-    if matcher.is_accepting():
-        for token in stop_token_ids:
-            bits[token // 8] |= 1 << token % 8
-    return bits
-
-
-def failure(matcher: LLMatcher) -> str:
-    reason = matcher.get_error().partition("<state>")[0].strip()[:500]
-    return f"The schema or grammar cannot be followed: {reason}"
+def _answer(waiter: Future[GrammarState], compiled: _Compiled) -> None:
+    if not waiter.set_running_or_notify_cancel():
+        return
+    if isinstance(compiled.result, str):
+        waiter.set_exception(InvalidRequestError(compiled.result))
+    else:
+        waiter.set_result(compiled.result)

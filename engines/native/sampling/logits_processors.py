@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from engines.native.execution.transfer import as_words, upload
-from engines.native.sampling import grammar
+from engines.native.sampling.grammar_masks import GrammarMasks
 from engines.native.scheduling.sequence import Sequence
 from engines.protocol import Sampling
 
@@ -32,9 +32,6 @@ class _History:
         self.tokens = array("q")
         # Each of `tokens` has two values here: its repetition penalty and its logit's addend.
         self.changes = array("f")
-        self.matcher = (
-            sequence.seq_group.grammar.deep_copy() if sequence.seq_group.grammar else None
-        )
         self._sampling = sampling = sequence.sampling
         self._places: dict[int, int] = {}
         self._generated: set[int] = set()
@@ -52,8 +49,6 @@ class _History:
 
     def catch_up(self, output: list[int]) -> None:
         new, self._read, sampling = output[self._read :], len(output), self._sampling
-        if self.matcher and new:
-            self.matcher.consume_tokens(new)
         if not _adjusts(sampling):
             return
         for token in new:
@@ -63,12 +58,11 @@ class _History:
             self.changes[place] = sampling.repetition_penalty
             self.changes[place + 1] -= presence + sampling.frequency_penalty
 
-    def banned(self, sequence: Sequence) -> list[int]:
+    def banned(self, sequence: Sequence, *, must_end: bool) -> list[int]:
         output, banned = sequence.output, list[int]()
         for length in self._lengths:
             if length <= len(output):
                 banned += self._endings.get(tuple(output[len(output) - length :]), ())
-        must_end = self.matcher and self.matcher.is_stopped()
         if len(output) < self._sampling.min_tokens and not must_end:
             banned += sequence.seq_group.stop_token_ids
         return banned
@@ -84,12 +78,18 @@ class _History:
 class LogitsProcessors:
     def __init__(self) -> None:
         self._histories: WeakKeyDictionary[Sequence, _History] = WeakKeyDictionary()
+        self._masks = GrammarMasks()
 
     def apply(self, logits: Tensor, sequences: list[Sequence]) -> dict[Sequence, str]:
         """Change `logits` in place. Return the sequences whose grammar failed, with the reason."""
-        vocab, errors = logits.shape[1], {}
+        vocab = logits.shape[1]
         places, changes, banned = array("q"), array("f"), array("q")
-        constrained, masks = array("q"), array("q")
+        constrained = [
+            row
+            for row, sequence in enumerate(sequences)
+            if sequence.sampling.guide and not sequence.finished
+        ]
+        masks, errors = self._masks.fill([sequences[row] for row in constrained], vocab)
         for row, sequence in enumerate(sequences):
             if sequence.finished or not needs_processing(sequence.sampling):
                 continue
@@ -98,12 +98,8 @@ class LogitsProcessors:
             history.catch_up(sequence.output)
             places.frombytes((np.array(history.tokens) + row * vocab).tobytes())
             changes += history.changes
-            banned.extend(token + row * vocab for token in history.banned(sequence))
-            if matcher := history.matcher:
-                constrained.append(row)
-                masks.frombytes(grammar.allowed(matcher, sequence.seq_group.stop_token_ids, vocab))
-                if matcher.is_error():
-                    errors[sequence] = grammar.failure(matcher)
+            tokens = history.banned(sequence, must_end=self._masks.must_end(sequence))
+            banned.extend(token + row * vocab for token in tokens)
         if places or banned or constrained:
             _change(
                 logits,
