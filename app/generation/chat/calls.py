@@ -39,9 +39,13 @@ class CallParser:
         self.count = 0
         self._form = form
         self._names = names
-        self._out = Parsed()
-        self._held = ""
+        self._content: list[str] = []
+        self._calls: list[tuple[CallPart, list[str]]] = []
+        """These are the calls of one `push`, each with the pieces of its arguments."""
+        self._held: list[str] = []
         """This whitespace or start of a tag is held back, because a call may follow it."""
+        self._lead = ""
+        """This is the held text without the whitespace around it."""
         self._has_content = False
         self._after_call = False
         self._object: _Object | None = None
@@ -56,9 +60,12 @@ class CallParser:
             else:
                 self._outside(letter)
         if last and not self._after_call:
-            self._release(self._held + (self._object.text if self._object else ""))
-        out, self._out = self._out, Parsed()
-        return out
+            self._release(self._object.text if self._object else "")
+        for part, pieces in self._calls:
+            part.arguments += "".join(pieces)
+        parsed = Parsed("".join(self._content), [part for part, _ in self._calls])
+        self._content, self._calls = [], []
+        return parsed
 
     def _outside(self, letter: str) -> None:
         """Read a character outside a JSON object, where a call or its tags may begin."""
@@ -69,37 +76,38 @@ class CallParser:
         elif not self._has_content:
             # A format without a closing tag allows a call only before any content.
             openings = ("", form.opening)
-        if letter == "{" and self._held.strip() in openings:
+        if letter == "{" and self._lead in openings:
             self._object, self._named, self._after_call = _Object(), False, False
             return
         closings: tuple[str, ...] = ()
         if self._after_call:
             # A format without a closing tag separates its calls with semicolons.
             closings = (form.closing or ";",)
-        lead = (self._held + letter).strip()
+        lead = self._lead if letter.isspace() else "".join([*self._held, letter]).strip()
         if lead in closings:
-            self._held = ""
+            self._held, self._lead = [], ""
         elif any(tag.startswith(lead) for tag in (*openings, *closings)):
-            self._held += letter
+            self._held.append(letter)
+            self._lead = lead
         elif self._held:
-            self._release(self._held)
+            self._release("")
             self._outside(letter)
         else:
             self._release(letter)
 
     def _inside(self, found: "_Object", letter: str) -> None:
         """Read a character of a JSON object, and stream the arguments if it is a call."""
-        before = found.depth
         found.add(letter)
-        if not self._named and (before, found.depth) == (1, 2):
+        if found.depth == 2 and not found.has_nested:
+            found.has_nested = True
             head = _HEAD.fullmatch(found.text)
             if head and head[1] in self._names:
                 self._begin(head[1])
                 self._in_arguments = True
         if self._in_arguments:
-            if not self._out.calls:
-                self._out.calls.append(CallPart(self.count - 1, None))
-            self._out.calls[-1].arguments += letter
+            if not self._calls:
+                self._calls.append((CallPart(self.count - 1, None), []))
+            self._calls[-1][1].append(letter)
             self._in_arguments = found.depth > 1
         if found.depth == 0:
             self._object = None
@@ -119,16 +127,17 @@ class CallParser:
         if isinstance(name, str) and name in self._names and isinstance(arguments, dict):
             self._begin(name, json.dumps(arguments))
         else:
-            self._release(self._held + text)
+            self._release(text)
 
     def _begin(self, name: str, arguments: str = "") -> None:
-        self._out.calls.append(CallPart(self.count, name, arguments))
+        self._calls.append((CallPart(self.count, name, arguments), []))
         self.count += 1
-        self._held, self._named, self._after_call = "", True, True
+        self._held, self._lead, self._named, self._after_call = [], "", True, True
 
     def _release(self, text: str) -> None:
-        self._out.content += text
-        self._held, self._has_content, self._after_call = "", True, False
+        """Make content of the held text, and of `text` after it."""
+        self._content += [*self._held, text]
+        self._held, self._lead, self._has_content, self._after_call = [], "", True, False
 
 
 class _Object:
@@ -136,6 +145,8 @@ class _Object:
 
     def __init__(self) -> None:
         self.depth = 1
+        self.has_nested = False
+        """This is true once an object has begun inside it. Only the first can be arguments."""
         self._letters = ["{"]
         self._quoted = self._escaped = False
 
