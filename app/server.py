@@ -21,6 +21,8 @@ from app.api.openapi import DocumentedApp
 from app.api.routes import all_routers, health
 from app.generation.chat.template_flag import read_template_flag
 from app.observability.metrics import Metrics
+from app.sandbox.client import Sandbox
+from app.sandbox.messages import Setup
 from app.serving.adapter_flags import check_adapter_flags, fetch_named_adapters
 from app.serving.admission import Admission
 from app.serving.lifecycle import Lifecycle
@@ -69,6 +71,8 @@ class Server:
         checkpoint, tokenizer, config = await asyncio.to_thread(_open_model, settings)
         engine = await asyncio.to_thread(self._make_engine, config, self._on_event)
         self._cleanup.push_async_callback(engine.close)
+        sandbox = _start_sandbox(tokenizer)
+        self._cleanup.push_async_callback(sandbox.close)
         if checkpoint.pending:
             if isinstance(engine, ChecksConfig):
                 await engine.check_config()
@@ -93,6 +97,7 @@ class Server:
             self._metrics,
             self.lifecycle,
             version(),
+            sandbox,
         )
         self._middleware.app = app
         self.lifecycle.enter("ready")
@@ -158,6 +163,13 @@ def version() -> str:
     # The code runs from a checkout that is not installed.
     except metadata.PackageNotFoundError:
         return "unknown"
+
+
+def _start_sandbox(tokenizer: "Tokenizer") -> Sandbox:
+    """Return the sandbox at once. Its processes start while the engine loads."""
+    from app.generation.chat.templates import model_templates
+
+    return Sandbox(Setup(tokenizer.added_tokens, list(model_templates(tokenizer).values())))
 
 
 def _open_model(settings: Settings) -> tuple[Checkpoint, "Tokenizer", EngineConfig]:

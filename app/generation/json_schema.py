@@ -1,4 +1,4 @@
-"""This module wraps JSON schemas as grammars. The engine compiles them, and refuses a bad one."""
+"""This module wraps JSON schemas as grammars. The sandbox refuses a bad one."""
 
 import json
 from collections.abc import Mapping

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from app.generation.tokenizer import Tokenizer
 from app.observability.metrics import Metrics
+from app.sandbox.client import Sandbox
 from app.serving.admission import Admission
 from app.serving.lifecycle import Lifecycle
 from app.serving.registry import Registry
@@ -23,6 +24,7 @@ class Service:
     metrics: Metrics
     lifecycle: Lifecycle
     version: str
+    sandbox: Sandbox
 
     @property
     def catalog(self) -> Registry:

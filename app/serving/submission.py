@@ -62,7 +62,10 @@ async def submit(
     except AdapterUnavailableError:
         outcome = "error"
         raise
-    except (ApiError, AdapterError, InvalidRequestError):
+    except ApiError as error:
+        outcome = "refused" if error.status < 500 else "error"
+        raise
+    except (AdapterError, InvalidRequestError):
         outcome = "refused"
         raise
     except Exception:
@@ -91,6 +94,8 @@ async def _attempt(
     """Submit the request once. Closing `held` cancels it and releases its adapter."""
     held.enter_context(service.registry.using(adapter))
     job = await build_job(adapter)
+    if grammar := job.request.sampling.guide:
+        await service.sandbox.check(grammar)
     generation = held.enter_context(closing(service.engine.generate(job.request)))
     run = Run(service.tokenizer, service.engine.info, job, name, generation, on_tokens)
     await run.begin()

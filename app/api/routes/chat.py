@@ -19,12 +19,14 @@ from app.api.streams import Reply
 from app.errors import ApiError
 from app.generation import job_builder
 from app.generation.chat.calls import CallParser, CallPart, Parsed
-from app.generation.chat.conversation import call_rules, prompt_text
-from app.generation.chat.templates import choose_template
+from app.generation.chat.conversation import CallRules, call_rules, render_job
+from app.generation.chat.rendering import render_if_cheap
+from app.generation.chat.templates import ChatTemplate, choose_template
 from app.generation.job import ChoiceDelta, GenerationJob, RequestHead
 from app.generation.json_schema import json_grammar
 from app.generation.run import Run
 from app.generation.threads import offload
+from app.sandbox.messages import RenderJob
 from app.serving.service import Service
 
 router = APIRouter(tags=["OpenAI"])
@@ -54,7 +56,13 @@ class _Chat:
         self._parsers: list[CallParser] = []
 
     async def build_job(self, adapter: AdapterRef | None) -> GenerationJob:
-        return await offload(partial(self._build_job, adapter))
+        prepared = await offload(partial(self._prepare, adapter))
+        if isinstance(prepared, GenerationJob):
+            return prepared
+        template, rules, job = prepared
+        prompt = await self._service.sandbox.render(job)
+        long = job_builder.is_long(self._params, [prompt])
+        return await offload(partial(self._build_job, adapter, template, rules, prompt), when=long)
 
     def whole(self, run: Run, choices: list[ChoiceDelta]) -> Json:
         shown = []
@@ -86,18 +94,35 @@ class _Chat:
             chunks[0] |= self._prompt_ids(run)
         return chunks
 
-    def _build_job(self, adapter: AdapterRef | None) -> GenerationJob:
-        service, body, tokenizer = self._service, self._body, self._service.tokenizer
+    def _prepare(
+        self, adapter: AdapterRef | None
+    ) -> GenerationJob | tuple[ChatTemplate, CallRules | None, RenderJob]:
+        """Return the job, or what it will be built from once the sandbox has written the prompt."""
+        body, tokenizer = self._body, self._service.tokenizer
         tools = [] if body.tool_choice == "none" else body.tools
         template = choose_template(tokenizer, adapter, tools=bool(tools))
-        schema = body.response_format.required_schema
-        choice = tool_choice(body)
+        choice, schema = tool_choice(body), body.response_format.required_schema
         rules = call_rules(tokenizer, template, choice, schema) if choice else None
+        job = render_job(tokenizer, template, chat_input(body, tools))
+        prompt = render_if_cheap(tokenizer, job)
+        if prompt is None:
+            return template, rules, job
+        return self._build_job(adapter, template, rules, prompt)
+
+    def _build_job(
+        self,
+        adapter: AdapterRef | None,
+        template: ChatTemplate,
+        rules: CallRules | None,
+        prompt: str,
+    ) -> GenerationJob:
+        service, body, tokenizer = self._service, self._body, self._service.tokenizer
+        schema = body.response_format.required_schema
         limit = body.max_completion_tokens or body.max_tokens
         tokens = job_builder.tokenize(
             service.tokenizer,
             service.engine.info,
-            prompt_text(tokenizer, template, chat_input(body, tools)),
+            prompt,
             limit or 1,
             add_special_tokens=body.add_special_tokens,
             param="messages",

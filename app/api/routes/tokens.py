@@ -2,19 +2,23 @@
 
 from fastapi import APIRouter, Request, Response
 
+from adapters.identity import AdapterRef
 from app.api import limits
 from app.api.body import read_body
 from app.api.chat_input import chat_input
+from app.api.disconnect import unless_client_leaves
 from app.api.openapi import documented
 from app.api.schemas.tokens import DetokenizeBody, TokenizeBody
 from app.api.state import service_of
 from app.api.streams import json_response
 from app.errors import ApiError
 from app.generation import prompts
-from app.generation.chat.conversation import prompt_text
+from app.generation.chat.conversation import render_job
+from app.generation.chat.rendering import render_if_cheap
 from app.generation.chat.templates import choose_template
 from app.generation.detokenizer import Detokenizer
 from app.generation.threads import offload
+from app.sandbox.messages import RenderJob
 from app.serving.service import Service
 
 router = APIRouter(tags=["Tokens"])
@@ -26,13 +30,13 @@ async def tokenize(request: Request) -> Response:
     service, body = service_of(request), await read_body(request, TokenizeBody)
     adapter = await service.registry.resolve(body.model, body.lora)
     tokenizer = service.tokenizer
+    if body.prompt is None:
+        text = await unless_client_leaves(request, _chat_prompt(service, body, adapter))
+        param = "messages"
+    else:
+        text, param = body.prompt, "prompt"
 
     def answer() -> Response:
-        text, param = body.prompt, "prompt"
-        if text is None:
-            template = choose_template(tokenizer, adapter, tools=bool(body.tools))
-            text = prompt_text(tokenizer, template, chat_input(body, body.tools))
-            param = "messages"
         special, limit = body.adds_special_tokens, _limit(service)
         tokens = prompts.encode(tokenizer, text, add_special_tokens=special, limit=limit)
         if tokens is None or len(tokens) > limit:
@@ -64,6 +68,18 @@ async def detokenize(request: Request) -> Response:
         return json_response({"prompt": "".join([detokenizer.push(t) for t in body.tokens])})
 
     return await offload(answer)
+
+
+async def _chat_prompt(service: Service, body: TokenizeBody, adapter: AdapterRef | None) -> str:
+    tokenizer = service.tokenizer
+
+    def prepare() -> tuple[RenderJob, str | None]:
+        template = choose_template(tokenizer, adapter, tools=bool(body.tools))
+        job = render_job(tokenizer, template, chat_input(body, body.tools))
+        return job, render_if_cheap(tokenizer, job)
+
+    job, prompt = await offload(prepare)
+    return await service.sandbox.render(job) if prompt is None else prompt
 
 
 def _limit(service: Service) -> int:

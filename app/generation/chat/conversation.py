@@ -3,12 +3,14 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 from app.errors import ApiError
-from app.generation.chat.templates import ChatTemplate, render
+from app.generation.chat.templates import ChatTemplate
 from app.generation.chat.tools import PLAIN, CallFormat, Tool, call_format, call_grammar
 from app.generation.tokenizer import Tokenizer
+from app.sandbox.messages import RenderJob
 from engines.protocol import Grammar
 
 Json = dict[str, Any]
@@ -48,25 +50,26 @@ class CallRules:
     """This is None if the model writes without a constraint."""
 
 
-def prompt_text(tokenizer: Tokenizer, template: ChatTemplate, chat: ChatInput) -> str:
-    """Render the conversation, first rewriting whatever the template would drop."""
+def render_job(tokenizer: Tokenizer, template: ChatTemplate, chat: ChatInput) -> RenderJob:
+    """Return the job that renders the conversation, with all that the template drops rewritten."""
     messages = [dict(message) for message in chat.messages]
-    for message in messages:
-        if message["role"] == "developer" and not template.mentions("developer"):
-            message["role"] = "system"
+    if not template.mentions("developer"):
+        for message in messages:
+            if message["role"] == "developer":
+                message["role"] = "system"
     if not template.mentions("tool_calls"):
         messages = _with_calls_as_text(messages)
     if chat.tools and not template.mentions("tools"):
         messages[0]["content"] = f"{_describe(chat.tools)}\n\n{messages[0]['content']}"
-    return render(
-        tokenizer,
-        template,
-        messages,
-        tools=chat.tools or None,
-        add_generation_prompt=chat.add_generation_prompt,
-        continue_final_message=chat.continue_final_message,
+    variables = {
+        **tokenizer.template_variables,
+        **template.special_tokens,
         **chat.template_kwargs,
-    )
+        "tools": chat.tools or None,
+        "add_generation_prompt": chat.add_generation_prompt,
+        "continue_final_message": chat.continue_final_message,
+    }
+    return RenderJob(template.text, messages, variables)
 
 
 def call_rules(
@@ -106,19 +109,17 @@ def _with_calls_as_text(messages: list[Json]) -> list[Json]:
 
     Consecutive results share one user turn, because roles must alternate.
     """
-    turns: list[Json] = []
-    after_result = False
     for message in messages:
         calls = [_json(call["function"]) for call in message.pop("tool_calls", ())]
         if calls:
             message["content"] = "\n".join(filter(None, [message["content"], *calls]))
-        if message["role"] != "tool":
-            turns.append(message)
-        elif after_result:
-            turns[-1]["content"] += f"\nTool result: {message['content']}"
+    turns: list[Json] = []
+    for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
+        if are_results:
+            results = "\n".join(f"Tool result: {message['content']}" for message in run)
+            turns.append({"role": "user", "content": results})
         else:
-            turns.append({"role": "user", "content": f"Tool result: {message['content']}"})
-        after_result = message["role"] == "tool"
+            turns += run
     return turns
 
 

@@ -1,5 +1,6 @@
-"""This module chooses and renders a request's chat template: the adapter's, else the model's."""
+"""This module chooses a request's chat template: the adapter's, else the model's."""
 
+import errno
 import json
 import re
 from collections.abc import Mapping
@@ -8,11 +9,16 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from adapters.errors import AdapterError
+from adapters.errors import AdapterError, AdapterUnavailableError
 from adapters.identity import AdapterRef
 from adapters.sources.files import read_text
 from app.errors import ApiError
 from app.generation.tokenizer import Tokenizer
+
+TEMPLATE_CHARS = 256 * 2**10
+"""This limits an adapter's templates and special tokens together, which are kept in memory."""
+FILE_BYTES = 16 * 2**20
+"""This limits each file that they are read from."""
 
 
 @dataclass(frozen=True)
@@ -32,9 +38,8 @@ def choose_template(
 ) -> ChatTemplate:
     """Return the template for a request. This blocks, since it may read the adapter's folder."""
     own, special_tokens = _read(adapter) if adapter else ({}, {})
-    named = _by_name(tokenizer.chat_templates)
     end = tokenizer.added_tokens.get(special_tokens.get("eos_token", ""))
-    for templates in own, named:
+    for templates in own, model_templates(tokenizer):
         if text := (tools and templates.get("tool_use")) or templates.get("default"):
             return ChatTemplate(
                 text, special_tokens, None if end in tokenizer.eos_token_ids else end
@@ -46,17 +51,9 @@ def choose_template(
     )
 
 
-def render(
-    tokenizer: Tokenizer, template: ChatTemplate, messages: list[dict[str, Any]], **variables: Any
-) -> str:
-    try:
-        return tokenizer.render_chat(
-            template.text, messages, **{**template.special_tokens, **variables}
-        )
-    except Exception as error:  # A template is a program, so it can raise any exception.
-        raise ApiError(
-            f"The chat template refused these messages: {str(error)[:500]}", param="messages"
-        ) from error
+def model_templates(tokenizer: Tokenizer) -> dict[str, str]:
+    """Return the base model's templates by name."""
+    return _by_name(tokenizer.chat_templates)
 
 
 @lru_cache(maxsize=1024)
@@ -70,7 +67,10 @@ def _read(adapter: AdapterRef) -> tuple[dict[str, str], dict[str, str]]:
     try:
         # Later files win, as they do in transformers.
         for file in (folder / "tokenizer_config.json", folder / "chat_template.json"):
-            config = json.loads(read_text(file, errors="surrogatepass")) if file.is_file() else {}
+            config = {}
+            if file.is_file():
+                _check_size(adapter, file)
+                config = json.loads(read_text(file, errors="surrogatepass"))
             templates |= _by_name(config.get("chat_template"))
             for name in ("bos_token", "eos_token"):
                 if token := config.get(name):
@@ -79,13 +79,33 @@ def _read(adapter: AdapterRef) -> tuple[dict[str, str], dict[str, str]]:
                     )
         for name, stem in jinja.items():
             if (file := folder / f"{stem}.jinja").is_file():
+                _check_size(adapter, file)
                 templates[name] = read_text(file)
-    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+            raise AdapterUnavailableError(
+                f"The server has no file descriptor left to read the adapter {adapter.name!r}. "
+                "Try again."
+            ) from error
         raise AdapterError(
             f"Cannot read {file.name} of the adapter {adapter.name!r} ({type(error).__name__}). "
             "Save the tokenizer again, or remove the file to use the model's chat template."
         ) from error
+    templates = {name: text for name, text in templates.items() if name in jinja}
+    if sum(map(len, [*templates.values(), *special_tokens.values()])) > TEMPLATE_CHARS:
+        raise AdapterError(
+            f"The chat templates of the adapter {adapter.name!r} are over the limit of "
+            f"{TEMPLATE_CHARS} characters. Shorten them."
+        )
     return templates, special_tokens
+
+
+def _check_size(adapter: AdapterRef, file: Path) -> None:
+    if file.stat().st_size > FILE_BYTES:
+        raise AdapterError(
+            f"{file.name} of the adapter {adapter.name!r} is over the limit of "
+            f"{FILE_BYTES >> 20} MiB. Shorten it, or remove it to use the model's chat template."
+        )
 
 
 def _by_name(templates: Any) -> dict[str, str]:

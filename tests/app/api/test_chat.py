@@ -1,5 +1,4 @@
 import json
-import os
 
 import jsonschema
 import pytest
@@ -8,7 +7,7 @@ from adapters.errors import AdapterError
 from adapters.identity import AdapterRef
 from app.api.schemas.chat import ChatBody
 from app.errors import ApiError
-from app.generation.chat.templates import ChatTemplate, choose_template, render
+from app.generation.chat.templates import choose_template
 from tests.app.api.client import (
     CHAT,
     COMPLETIONS,
@@ -119,7 +118,7 @@ def test_a_template_reads_the_same_in_any_editors_encoding(byte_tokenizer, tmp_p
     (tmp_path / "chat_template.jinja").write_text("é\r\n{{ eos_token }}", encoding, newline="")
     (tmp_path / "tokenizer_config.json").write_text('{"eos_token": {"content": "E"}}', encoding)
     template = choose_template(byte_tokenizer, AdapterRef("a", str(tmp_path), "1"), tools=False)
-    assert render(byte_tokenizer, template, HELLO) == "é\nE"
+    assert byte_tokenizer.render_chat(template.text, HELLO, **template.special_tokens) == "é\nE"
 
 
 def test_an_unreadable_template_is_refused_not_skipped(byte_tokenizer, tmp_path):
@@ -134,19 +133,11 @@ def test_a_model_without_a_template_says_what_to_do(byte_tokenizer, monkeypatch)
         choose_template(byte_tokenizer, None, tools=False)
 
 
-@pytest.mark.parametrize(
-    ("text", "words"),
-    [
-        ("{{ cycler.__init__.__globals__.os.getpid() }}", "unsafe"),
-        ("{{ messages.append(1) }}", "unsafe"),
-        ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
-        ("{% if %}", "template"),
-    ],
-)
-def test_templates_run_sandboxed_and_fail_as_a_400(byte_tokenizer, text, words):
-    with pytest.raises(ApiError, match=words) as caught:
-        render(byte_tokenizer, ChatTemplate(text, {}), HELLO)
-    assert caught.value.status == 400 and str(os.getpid()) not in str(caught.value)
+@pytest.mark.parametrize("size", [2**19, 2**25])
+def test_a_huge_template_is_refused(byte_tokenizer, tmp_path, size):
+    (tmp_path / "chat_template.jinja").write_text("a" * size)
+    with pytest.raises(AdapterError, match="over the limit"):
+        choose_template(byte_tokenizer, AdapterRef("a", str(tmp_path), "1"), tools=False)
 
 
 SCHEMA = {
