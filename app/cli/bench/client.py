@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -44,6 +44,10 @@ class _Chunk(Struct):
     error: Any = None
 
 
+class _Answer(Struct):
+    usage: _StreamUsage
+
+
 class _Model(Struct):
     id: str
     parent: str | None = None
@@ -60,6 +64,14 @@ class _LlamaAdapter(Struct):
 
 
 _decode_chunk = msgspec.json.Decoder(_Chunk).decode
+
+
+class StatusError(BenchError):
+    """The server answered with another status than 200."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 @dataclass(frozen=True)
@@ -109,7 +121,8 @@ class Client:
             )
         return names[: workload.adapters]
 
-    def body(self, workload: Workload, adapter: str | None) -> bytes:
+    def body(self, workload: Workload, adapter: str | None, **changes: Any) -> bytes:
+        """Return the body of a streamed request. `changes` replace or add fields."""
         return msgspec.json.encode(
             {
                 **self._selectors[adapter],
@@ -121,21 +134,34 @@ class Client:
                 "ignore_eos": True,
                 "stream": True,
                 "stream_options": {"include_usage": True},
+                **changes,
             }
         )
 
-    async def complete(self, body: bytes, expected_tokens: int) -> Sample:
+    async def complete(
+        self,
+        body: bytes,
+        expected_tokens: int,
+        on_first_token: Callable[[float], None] | None = None,
+    ) -> Sample:
+        """Time a stream. `on_first_token` gets the wait for it, even if the stream then fails."""
         url = f"{self._root}/v1/completions"
         started = time.perf_counter()
         async with self._session.post(url, data=body) as response:
             await _check(response)
-            sample = await _read_stream(response, started)
+            sample = await _read_stream(response, started, on_first_token)
         if sample.output_tokens != expected_tokens:
             raise BenchError(
                 f"A request got {sample.output_tokens} tokens instead of {expected_tokens}: "
                 "the server must honour ignore_eos and n."
             )
         return sample
+
+    async def complete_unstreamed(self, body: bytes) -> int:
+        """Return the number of tokens in the answer, which is all that is decoded of it."""
+        async with self._session.post(f"{self._root}/v1/completions", data=body) as response:
+            await _check(response)
+            return msgspec.json.decode(await response.read(), type=_Answer).usage.completion_tokens
 
     async def _get(self, path: str) -> bytes:
         async with self._session.get(self._root + path) as response:
@@ -146,10 +172,15 @@ class Client:
 async def _check(response: aiohttp.ClientResponse) -> None:
     if response.status != 200:
         text = " ".join((await read_error(response)).text.split())
-        raise BenchError(f"{response.url} answered {response.status}: {text[:500]}")
+        message = f"{response.url} answered {response.status}: {text[:500]}"
+        raise StatusError(message, response.status)
 
 
-async def _read_stream(response: aiohttp.ClientResponse, started: float) -> Sample:
+async def _read_stream(
+    response: aiohttp.ClientResponse,
+    started: float,
+    on_first_token: Callable[[float], None] | None,
+) -> Sample:
     first = usage = batching = None
     latest: dict[int, float] = {}
     gaps: list[float] = []
@@ -166,7 +197,10 @@ async def _read_stream(response: aiohttp.ClientResponse, started: float) -> Samp
                 raise BenchError(f"The server failed inside a stream: {chunk.error}")
             usage, batching = chunk.usage or usage, chunk.batching or batching
             for choice in chunk.choices:
-                first = first or now
+                if first is None:
+                    first = now
+                    if on_first_token:
+                        on_first_token(first - started)
                 if choice.index in latest:
                     if choice.finish_reason and not choice.text:
                         continue  # This chunk has no token and only announces the end.

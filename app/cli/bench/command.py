@@ -55,8 +55,10 @@ def bench(
     from rich.console import Console
 
     from app.cli.bench.client import connect
-    from app.cli.bench.load import Result, measure
-    from app.cli.bench.report import caveats, table
+    from app.cli.bench.load import measure
+    from app.cli.bench.neighbour import measure_neighbour
+    from app.cli.bench.report import caveats, tables
+    from app.cli.bench.result import Result
 
     names = workload or ["custom"]
     if unknown := [name for name in names if name not in WORKLOADS]:
@@ -95,15 +97,16 @@ def bench(
                 client.adapters_for(each)  # Missing adapters must fail before any workload runs.
             for each in chosen:
                 print(f"Running {each.name}...", file=sys.stderr)
-                results.append(await measure(client, each, runs))
+                method = measure_neighbour if each.flood else measure
+                results.append(await method(client, each, runs))
                 if json:
                     save(json)
 
     try:
         uvloop.run(run())
     finally:
-        if results:
-            Console().print(table(results))
+        for table in tables(results):
+            Console().print(table)
         for result in results:
             for note in caveats(result):
                 print(f"Note on {note}.", file=sys.stderr)

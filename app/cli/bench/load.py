@@ -3,44 +3,14 @@
 import asyncio
 import statistics
 import time
-from dataclasses import dataclass, replace
-
-import numpy as np
+from dataclasses import replace
 
 from app.cli.bench.client import Client, Sample
+from app.cli.bench.result import Latency, Result
 from app.cli.bench.workloads import Workload
 
 BUSY_CLIENT = 0.8
 """If the client uses more than this share of a core, it may be what limits the throughput."""
-
-
-@dataclass(frozen=True)
-class Latency:
-    median: float
-    p99: float
-
-    @classmethod
-    def in_ms(cls, seconds: list[float]) -> "Latency":
-        median, p99 = np.percentile(seconds, [50, 99])
-        return cls(round(1000 * float(median), 2), round(1000 * float(p99), 2))
-
-
-@dataclass(frozen=True)
-class Result:
-    """A result summarises one workload. Latencies are taken over the requests of all runs."""
-
-    workload: Workload
-    tokens_per_second: float
-    """This counts output tokens, and is the median of `runs`."""
-    runs: list[float]
-    first_token_ms: Latency
-    between_tokens_ms: Latency | None
-    """This is measured between chunks, so it is per token only if `tokens_per_chunk` is near 1."""
-    tokens_per_chunk: float
-    cached_tokens: int
-    """The server reported that this many prompt tokens came from its prefix cache."""
-    client_cpu: float
-    """This is the share of one core that the client used."""
 
 
 async def measure(client: Client, workload: Workload, runs: int) -> Result:
@@ -61,7 +31,7 @@ async def measure(client: Client, workload: Workload, runs: int) -> Result:
         tokens_per_second=statistics.median(rates),
         runs=rates,
         first_token_ms=Latency.in_ms([sample.first_token for sample in samples]),
-        between_tokens_ms=Latency.in_ms(gaps) if gaps else None,
+        between_tokens_ms=Latency.in_ms(gaps),
         tokens_per_chunk=round(tokens / sum(sample.chunks for sample in samples), 2),
         cached_tokens=sum(sample.cached_tokens for sample in samples),
         client_cpu=round(client_cpu, 2),
@@ -94,8 +64,13 @@ async def drive(
 
 async def _warm_up(client: Client, workload: Workload, adapters: list[str]) -> None:
     """Make the server read every adapter, the most popular last, then send one full round."""
+    await read_adapters(client, workload, adapters)
+    await drive(client, workload, workload.schedule(adapters, run=-1)[: workload.clients])
+
+
+async def read_adapters(client: Client, workload: Workload, adapters: list[str]) -> None:
+    """Ask for one token from each adapter, in reverse order."""
     touch = replace(
         workload, clients=min(workload.clients, 8), input_tokens=8, output_tokens=1, n=1
     )
     await drive(client, touch, list(reversed(adapters)))
-    await drive(client, workload, workload.schedule(adapters, run=-1)[: workload.clients])

@@ -33,6 +33,22 @@ def test_bench_prints_a_table_and_writes_json(server, tmp_path):
     assert 60 < generated() - before <= 60 + 1 + 20
 
 
+def test_neighbour_reports_the_quiet_client_and_what_the_flood_got(server, tmp_path):
+    load = ("--workload", "cpu-neighbour", "--adapters", 3, "--adapter-pattern", "*")
+    few = ("--requests", 3, "--runs", 1)
+    done = bench(server.url, *SMALL, *load, *few, "--json", tmp_path / "out.json")
+    assert done.returncode == 0, done.stderr
+    [result] = json.loads((tmp_path / "out.json").read_text())["results"]
+    for quiet in result["neighbour"]["alone"], result["neighbour"]["beside"]:
+        assert (quiet["no_first_token"], quiet["failures"]) == (0, {})
+        assert 0 < quiet["first_token_ms"]["p99"] <= quiet["longest_first_token_ms"]
+    for part in result["neighbour"]["flood"]:
+        assert part["answered"] and not part["failures"], part
+        assert part["name"] in done.stdout
+    assert "in the flood" in done.stdout
+    assert f"the flood got {result['tokens_per_second']:,.1f} tokens/s" in done.stdout
+
+
 def test_a_second_benchmark_finds_nothing_in_the_prefix_cache(server):
     before = server.metric("loraplex_prompt_tokens_total", source="cached")
     for _ in range(2):
