@@ -7,7 +7,7 @@ import argparse
 from html import escape
 from pathlib import Path
 
-from benchmarks.results import US, Row, columns, read
+from benchmarks.results import US, Row, columns, read, without_floods
 
 WIDTH, LEFT, RIGHT, TOP = 760, 100, 130, 78
 BAR, GAP = 18, 14
@@ -73,7 +73,9 @@ def main() -> None:
     options = parser.parse_args()
     if options.svg.suffix != ".svg":
         parser.error("the last argument is the .svg file to write")
-    options.svg.write_text(draw(read(options.results)), encoding="utf-8")
+    if not (rows := without_floods(read(options.results))):
+        parser.error("the results hold no workload that measures throughput")
+    options.svg.write_text(draw(rows), encoding="utf-8")
 
 
 if __name__ == "__main__":

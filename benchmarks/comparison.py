@@ -13,12 +13,14 @@ from pathlib import Path
 import uvloop
 
 from app.cli.bench.client import connect
-from app.cli.bench.load import Result, measure
+from app.cli.bench.load import measure
+from app.cli.bench.neighbour import measure_neighbour
 from app.cli.bench.report import latency_text
+from app.cli.bench.result import Result
 from app.cli.bench.workloads import BenchError, Workload
 from benchmarks import results
 from benchmarks.promotion import measure_promotion
-from benchmarks.servers import ROOT, DetachedServer
+from benchmarks.servers import ROOT, DetachedServer, python_path
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -42,6 +44,14 @@ def make_parser(
         help="more flags for loraplex, which then gets a column of its own; repeatable, "
         "as in --flags= --flags=--deterministic",
     )
+    add(
+        "--checkout",
+        action="append",
+        type=_checkout,
+        metavar="FOLDER",
+        help="run loraplex from this checkout, in a column of its own; repeatable, "
+        "as in --checkout . --checkout ../before",
+    )
     add("--missing", action="store_true", help="skip what this sitting has already measured")
     add(
         "--work",
@@ -56,6 +66,13 @@ def make_parser(
     add("--ready-timeout", type=float, default=600, help="seconds; default: %(default)s")
     add("--timeout", type=float, default=90, help="seconds of silence that fail a request")
     return parser
+
+
+def _checkout(text: str) -> Path:
+    folder = Path(text).resolve()
+    if not (folder / "app" / "__main__.py").is_file():
+        raise argparse.ArgumentTypeError(f"{text} is not a checkout of loraplex")
+    return folder
 
 
 def say(message: str) -> None:
@@ -81,9 +98,14 @@ class Comparison:
         self._rows = results.read([*filter(Path.exists, self._files), *options.merge])
 
     @property
-    def variants(self) -> dict[str, list[str]]:
-        """Return the name of each loraplex column, with its extra flags."""
-        return {f"{results.US} {f}".strip(): shlex.split(f) for f in self.options.flags or [""]}
+    def variants(self) -> dict[str, tuple[Path, list[str]]]:
+        """Return the name of each loraplex column, with its checkout and its extra flags."""
+        variants = {}
+        for checkout in self.options.checkout or [ROOT]:
+            name = results.US if checkout == ROOT else f"{results.US} ({checkout.name})"
+            for flags in self.options.flags or [""]:
+                variants[f"{name} {flags}".strip()] = checkout, shlex.split(flags)
+        return variants
 
     def server(self, name: str) -> DetachedServer:
         return DetachedServer(self.work / "servers" / name)
@@ -118,10 +140,11 @@ class Comparison:
     ) -> None:
         """Start loraplex, measure it and stop it."""
         server = self.server(results.US)
+        checkout, flags = self.variants[column]
         command = [sys.executable, "-m", "app", "serve", *arguments, "--port", "{port}"]
-        command += ["--served-model-name", "base", "--drain-delay", 0, *self.variants[column]]
+        command += ["--served-model-name", "base", "--drain-delay", 0, *flags]
         say(f"starting {column}")
-        server.start(command, env)
+        server.start(["env", f"PYTHONPATH={python_path(checkout)}", *command], env)
         try:
             self.measure(column, server, workloads, cold=cold, room=room)
         finally:
@@ -190,7 +213,8 @@ class Comparison:
         self, server: DetachedServer, workload: Workload, room: int
     ) -> tuple[Result, dict[str, float] | None]:
         async with connect(server.url, timeout=self.options.timeout) as client:
-            result = await measure(client, workload, self.options.runs)
+            method = measure_neighbour if workload.flood else measure
+            result = await method(client, workload, self.options.runs)
             if room and workload.name == "churn":
                 try:
                     return result, await measure_promotion(client, workload, room)

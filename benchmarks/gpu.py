@@ -1,12 +1,13 @@
 """loraplex beside vLLM on one GPU, with a 7B-shaped model of random weights.
 
-    python -m benchmarks.gpu run --bundle vllm-bundle.tar.xz     # everything, about 15 minutes
+    python -m benchmarks.gpu run --bundle vllm-bundle.tar.xz     # everything, about 25 minutes
 
 or in steps, with other work between them:
 
     python -m benchmarks.gpu start --bundle vllm-bundle.tar.xz   # vLLM starts, detached
     python -m benchmarks.gpu run --sides peer                    # waits for it, measures, stops it
     python -m benchmarks.gpu run --sides us --flags= --flags=--deterministic
+    python -m benchmarks.gpu run --sides us --workloads neighbour --checkout . --checkout ../before
     python -m benchmarks.gpu status                              # or stop
 
 vLLM's three servers start together and nearly fill an 80 GB card, so they are measured first and
@@ -24,7 +25,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from app.cli.bench.workloads import GPU, BenchError, Workload
+from app.cli.bench.workloads import CPU_FLOOD, GPU, BenchError, Workload
 from benchmarks.comparison import SMALL_MODEL, Comparison, make_parser, say
 from benchmarks.results import US
 from benchmarks.servers import ROOT
@@ -33,11 +34,12 @@ PEER = "vLLM"
 DEVICE_ROOM = 32
 PEER_SERVERS = {  # Each server has an adapter folder (None turns LoRA off) and its workloads.
     "vllm-base": (None, ["base"]),
-    "vllm-r16": ("r16", ["single", "mixed", "churn", "fanout"]),
-    "vllm-mix": ("mix", ["ranks"]),
+    "vllm-r16": ("r16", ["single", "mixed", "churn", "fanout", "neighbour"]),
+    "vllm-mix": ("mix", ["ranks", "churn-ranks"]),
 }
-# This holds 56,000 tokens. The largest workload needs 64 requests of 640 tokens.
+# This holds 56,000 tokens. 64 requests of 640 tokens fit, and the flood of `neighbour` does not.
 KV_CACHE_BYTES = 3 * 2**30
+SMALL_FLOOD = replace(CPU_FLOOD, alone_seconds=1, head_start_seconds=0.5, beside_seconds=3)
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
@@ -69,10 +71,14 @@ def workloads(comparison: Comparison, column: str) -> list[Workload]:
     chosen = comparison.wanted(column, GPU)
     if not comparison.options.small:
         return chosen
-    return [
-        replace(w, clients=min(w.clients, 4), requests=6, input_tokens=32, output_tokens=4)
-        for w in chosen
-    ]
+    return [scaled_down(workload) for workload in chosen]
+
+
+def scaled_down(workload: Workload) -> Workload:
+    if workload.flood:
+        return replace(workload, flood=SMALL_FLOOD)
+    clients = min(workload.clients, 4)
+    return replace(workload, clients=clients, requests=6, input_tokens=32, output_tokens=4)
 
 
 def build(comparison: Comparison) -> None:
@@ -85,9 +91,9 @@ def build(comparison: Comparison) -> None:
             tokenizer = snapshot_download(SMALL_MODEL, allow_patterns="tokenizer*")
         shape = "small" if options.small else "7b"
         comparison.make("model", "model", "--tokenizer", tokenizer, "--shape", shape)
-    for prefix, count, ranks in ("r16", 128, [16]), ("mix", 32, [8, 16, 32, 64]):
-        arguments = ["--model", model, "--prefix", prefix, "--count", count, "--ranks", *ranks]
-        comparison.make(prefix, "adapters", *arguments)
+    for prefix, files, ranks in ("r16", 128, [16]), ("mix", 32, [8, 16, 32, 64]):
+        arguments = ["--model", model, "--prefix", prefix, "--count", 128, "--files", files]
+        comparison.make(prefix, "adapters", *arguments, "--ranks", *ranks)
 
 
 def peer_workloads(comparison: Comparison) -> dict[str, list[Workload]]:
@@ -148,8 +154,8 @@ def run_loraplex(comparison: Comparison) -> None:
     work, options = comparison.work, comparison.options
     flags = [work / "model", "--max-model-len", 4096, "--kv-cache-memory", options.kv_cache_bytes]
     flags += ["--adapters", work / "r16", "--adapters", work / "mix", "--max-loras", DEVICE_ROOM]
-    # The 32 adapters of `ranks` take 4.5 GiB, and the 128 of `churn` take 10 GiB.
-    flags += ["--adapter-memory", "5GiB", "--adapter-host-memory", "16GiB"]
+    # The 32 adapters of `ranks` take 4.5 GiB, the 128 of `churn` 10, and those of `churn-ranks` 18.
+    flags += ["--adapter-memory", "5GiB", "--adapter-host-memory", "20GiB"]
     with tempfile.TemporaryDirectory() as cache:
         env, cold = ({"TRITON_CACHE_DIR": cache} if options.cold else {}), options.cold
         for column in comparison.variants:

@@ -10,8 +10,15 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from app.cli.bench.load import Result
-from app.cli.bench.report import caveats, latency_text
+from app.cli.bench.report import (
+    FLOOD_HEADINGS,
+    QUIET_HEADINGS,
+    caveats,
+    flood_rows,
+    latency_text,
+    quiet_rows,
+)
+from app.cli.bench.result import Result
 from app.cli.bench.workloads import WORKLOADS
 
 US = "loraplex"
@@ -29,7 +36,7 @@ H200_LIMITS = {
 
 class Row(Struct, frozen=True, kw_only=True, omit_defaults=True):
     column: str
-    """The column is `loraplex`, `loraplex` followed by extra flags, or the peer's name."""
+    """The column is the peer's name, or `loraplex` with any other checkout and extra flags."""
     result: Result
     hardware: str
     sitting: str
@@ -78,10 +85,20 @@ def columns(rows: list[Row]) -> list[str]:
     return sorted({row.column for row in rows}, key=lambda name: (not name.startswith(US), name))
 
 
+def without_floods(rows: list[Row]) -> list[Row]:
+    """Return the rows that measure throughput. A flood's rate is not compared with theirs."""
+    return [row for row in rows if row.result.neighbour is None]
+
+
 def markdown(rows: list[Row]) -> str:
     if not rows:
         return "Nothing has been measured.\n"
-    parts = ["Output tokens a second:", _throughput(rows), "Median / p99, in ms:", _latency(rows)]
+    parts = []
+    if plain := without_floods(rows):
+        parts += ["Output tokens a second:", _throughput(plain)]
+        parts += ["Median / p99, in ms:", _latency(plain)]
+    for workload in dict.fromkeys(row.key[1] for row in rows if row.result.neighbour):
+        parts += _neighbour(workload, [row for row in rows if row.key[1] == workload])
     return "\n\n".join([*parts, "\n".join(f"- {note}" for note in _notes(rows))]) + "\n"
 
 
@@ -101,7 +118,7 @@ def _throughput(rows: list[Row]) -> str:
         line += [_rate(found.get((name, workload))) for name in names]
         line += [_ratio(found.get((a, workload)), found.get((b, workload))) for a, b in pairs]
         if limits:
-            line.append(f"{H200_LIMITS.get(workload, 0):,}")
+            line.append(f"{H200_LIMITS[workload]:,}" if workload in H200_LIMITS else "-")
         lines.append(line)
     return _table(lines)
 
@@ -127,6 +144,21 @@ def _latency(rows: list[Row]) -> str:
         times = map(latency_text, (result.first_token_ms, result.between_tokens_ms))
         lines.append([f"`{result.workload.name}`", row.column, *times, str(len(result.runs))])
     return _table(lines)
+
+
+def _neighbour(workload: str, rows: list[Row]) -> list[str]:
+    quiet, flood = [["Server", *QUIET_HEADINGS]], [["Server", *FLOOD_HEADINGS]]
+    for row in rows:
+        assert row.result.neighbour
+        quiet += [[row.column, *cells] for cells in quiet_rows(row.result.neighbour)]
+        flood += [[row.column, *cells] for cells in flood_rows(row.result.neighbour)]
+    rates = ", ".join(f"{_rate(row)} from {row.column}" for row in rows)
+    return [
+        f"`{workload}`, in ms; pairs are median / p99:",
+        _table(quiet),
+        f"The flood's output tokens a second: {rates}.",
+        _table(flood),
+    ]
 
 
 def _notes(rows: list[Row]) -> Iterable[str]:

@@ -25,6 +25,13 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
+def python_path(checkout: Path) -> str:
+    """Return a PYTHONPATH with `checkout` before this process's own entries."""
+    inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    # The paths are made absolute, since a server has another working folder.
+    return os.pathsep.join(str(Path(entry).resolve()) for entry in (str(checkout), *inherited))
+
+
 @dataclass(frozen=True)
 class DetachedServer:
     """The server's state is kept in `folder`. A supervisor process leads its process group."""
@@ -51,9 +58,7 @@ class DetachedServer:
         port = str(free_port())
         (self.folder / "port").write_text(port)
         words = [str(word).replace("{port}", port) for word in command]
-        # The paths are made absolute, since the server has another working folder.
-        inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
-        path = os.pathsep.join(str(Path(entry).resolve()) for entry in (str(ROOT), *inherited))
+        path = python_path(ROOT)
         with (self.folder / "log").open("wb") as log:
             process = subprocess.Popen(
                 [sys.executable, "-m", "benchmarks.servers", str(self.folder), *words],
