@@ -1,0 +1,1 @@
+"""A soak that sends every known way to hurt a shared server at once, beside ordinary requests."""
