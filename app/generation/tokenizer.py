@@ -8,7 +8,7 @@ from operator import index
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from engines.checkpoint import decoder_config
@@ -53,6 +53,11 @@ class Tokenizer:
             raise StartupError(
                 f"Cannot load the tokenizer in {source}: {reason}{remedy}"
             ) from error
+        self.template_variables: Mapping[str, Any] = dict(self._hf.special_tokens_map)
+        """transformers gives these special tokens to every chat template."""
+        self.has_own_renderer = (
+            type(self._hf).apply_chat_template is not PreTrainedTokenizerBase.apply_chat_template
+        )
         # Tokenizers that ship their own code have no Rust back end.
         self._backend: Any = getattr(self._hf, "backend_tokenizer", None)
         if self._backend:

@@ -156,11 +156,12 @@ class _Chat:
         """Return a choice's common fields, and its text split into content and tool calls."""
         choice = self._envelope.choice(run, delta)
         if self._body.logprobs:
-            entries = [
+            # This is a generator, so that each entry is made only as it is written.
+            entries = (
                 self._entry(token, score.logprob)
                 | {"top_logprobs": [self._entry(*pair) for pair in score.top]}
                 for token, score in zip(delta.tokens, delta.logprobs, strict=True)
-            ]
+            )
             choice["logprobs"] = {"content": entries, "refusal": None}
         if not self._parsers:
             return choice, Parsed(delta.text)

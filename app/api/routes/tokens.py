@@ -40,7 +40,11 @@ async def tokenize(request: Request) -> Response:
         special, limit = body.adds_special_tokens, _limit(service)
         tokens = prompts.encode(tokenizer, text, add_special_tokens=special, limit=limit)
         if tokens is None or len(tokens) > limit:
-            raise _too_long(param, limit)
+            raise ApiError(
+                f"`{param}` is over the limit of {limit} tokens or "
+                f"{prompts.max_characters(limit)} characters. Split it.",
+                param=param,
+            )
         names = list(map(tokenizer.token_name, tokens)) if body.return_token_strs else None
         return json_response(
             {

@@ -11,6 +11,7 @@ from typing import Any
 
 from adapters.errors import AdapterError, AdapterUnavailableError
 from adapters.identity import AdapterRef
+from adapters.sources.faults import is_file
 from adapters.sources.files import read_text
 from app.errors import ApiError
 from app.generation.tokenizer import Tokenizer
@@ -68,7 +69,7 @@ def _read(adapter: AdapterRef) -> tuple[dict[str, str], dict[str, str]]:
         # Later files win, as they do in transformers.
         for file in (folder / "tokenizer_config.json", folder / "chat_template.json"):
             config = {}
-            if file.is_file():
+            if is_file(file):
                 _check_size(adapter, file)
                 config = json.loads(read_text(file, errors="surrogatepass"))
             templates |= _by_name(config.get("chat_template"))
@@ -78,7 +79,7 @@ def _read(adapter: AdapterRef) -> tuple[dict[str, str], dict[str, str]]:
                         token if isinstance(token, str) else token["content"]
                     )
         for name, stem in jinja.items():
-            if (file := folder / f"{stem}.jinja").is_file():
+            if is_file(file := folder / f"{stem}.jinja"):
                 _check_size(adapter, file)
                 templates[name] = read_text(file)
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:

@@ -4,16 +4,12 @@ from array import array
 from collections import OrderedDict
 from dataclasses import dataclass, field
 from hashlib import blake2b
-from typing import TYPE_CHECKING
 
 from adapters.identity import Tier
 from engines.native.scheduling.cached_adapter import CachedAdapter
 from engines.native.scheduling.pages import hash_page
 from engines.packed_logprobs import PackedLogprobs
 from engines.protocol import Limit, Logprobs, Request, Sampling, Summary
-
-if TYPE_CHECKING:
-    from llguidance import LLMatcher
 
 
 @dataclass(eq=False, slots=True)
@@ -28,8 +24,8 @@ class SequenceGroup:
     """Its tenant, its adapter's name and its id. The engine is shared at each of these levels."""
     adapter: CachedAdapter | None = None
     adapter_source: Tier | None = None
-    grammar: "LLMatcher | None" = None
-    """The grammar in its initial state. Each choice advances a copy."""
+    grammar: object | None = None
+    """The `GrammarState` at the start of the grammar. Each choice advances a copy."""
     live: dict[int, "Sequence"] = field(default_factory=dict)
     """The unfinished choices, by index."""
     stopped: set[int] = field(default_factory=set)
