@@ -12,6 +12,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import islice
 
 from app.errors import ApiError
 from app.runtime.connection import Connection, Owner, Phase
@@ -99,7 +100,7 @@ class Acceptor:
         room = _max_connections() - len(self._opening) - sum(map(len, self._phases.values()))
         if room <= 0:
             # A descriptor is free only in a later turn, when this is called again.
-            if not self._close_one():
+            if not self._close_some():
                 self._pause()
             return
         for _ in range(min(room, _ACCEPTS_PER_TURN)):
@@ -123,6 +124,18 @@ class Acceptor:
         except OSError:
             # The client has already gone.
             accepted.close()
+
+    def _close_some(self) -> bool:
+        """Make room for a turn's accepts. One at a time would take seconds on a busy event loop."""
+        wanted = min(_ACCEPTS_PER_TURN, _max_connections() // 8)
+        now, idle = time.monotonic(), self._phases["idle"]
+        oldest = [each for each in islice(idle, wanted) if now - idle[each] > _GRACE_SECONDS]
+        if not oldest:
+            return self._close_one()
+        self._warn("idle connections are being closed")
+        for connection in oldest:
+            connection.give_way(_overloaded())
+        return True
 
     def _close_one(self) -> bool:
         """Close the connection that has kept the server waiting longest, if there is one."""

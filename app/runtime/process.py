@@ -20,6 +20,7 @@ import uvloop
 from adapters.errors import LoraplexError
 from app.runtime.acceptor import Acceptor, raise_file_limit
 from app.runtime.connection import Connection, Owner
+from app.runtime.heap import trim_periodically
 from app.runtime.summary import summarize
 from app.server import Server
 from engines.protocol import Engine
@@ -100,6 +101,7 @@ class _Process:
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
         http = HttpServer(self._server, self._listener, self._server.settings.keep_alive)
         listening = asyncio.create_task(http.serve())
+        trimming = asyncio.create_task(trim_periodically())
         status = 1
         try:
             status = await self._serve()
@@ -107,6 +109,7 @@ class _Process:
             _report(error)
         finally:
             _exit_within(CLOSE_TIMEOUT, status)
+            trimming.cancel()
             await self._server.close()
             http.should_exit = True
             await listening
