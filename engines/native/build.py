@@ -129,7 +129,7 @@ def _build(setup: Setup, progress: Report, wake: Wake) -> tuple[EngineCore, Engi
             time.sleep(0.001)
         proof.check(runner, placed)
         store.free(placed)
-    compiler = GrammarCompiler(config, model.spec.vocab, wake)
+    compiler = GrammarCompiler(config, model.spec.vocab)
 
     def new_core() -> EngineCore:
         pool = PagePool(budgets.pages, budgets.page_size)

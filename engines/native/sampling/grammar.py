@@ -4,7 +4,6 @@ import logging
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
@@ -40,10 +39,9 @@ class _Compilation:
 class GrammarCompiler:
     """A grammar can overflow llguidance's stack, so the front end tries each in its sandbox."""
 
-    def __init__(self, config: EngineConfig, vocab: int, wake: Callable[[], None]) -> None:
+    def __init__(self, config: EngineConfig, vocab: int) -> None:
         self._config = config
         self._vocab = vocab
-        self._wake = wake
         # Large grammars are the slow ones. With their own threads, they never hold the others.
         self._small_threads, self._large_threads = CompilerThreads(8), CompilerThreads(2)
         self._vocabulary: Vocabulary | None = None
@@ -86,7 +84,6 @@ class GrammarCompiler:
                 self._remember(key, compiled)
         for waiter in waiters:
             _answer(waiter, compiled)
-        self._wake()
 
     def _compile(self, grammar: Grammar) -> _Compiled:
         try:

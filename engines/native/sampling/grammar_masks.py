@@ -35,8 +35,8 @@ _TIMED_ROWS = 4
 class GrammarMasks:
     def __init__(self) -> None:
         self._states: WeakKeyDictionary[Sequence, GrammarState] = WeakKeyDictionary()
-        self._excess: dict[int, float] = {}
-        """By a request's id, this has the time that its masks took beyond their allowance."""
+        self._excess: WeakKeyDictionary[SequenceGroup, float] = WeakKeyDictionary()
+        """The time that each request's masks took beyond their allowance. A pause keeps it."""
         self._was_slow = False
         self._turn = 0
         # Rust reads the size of its threads' stacks from here, when it starts the first of them.
@@ -51,14 +51,12 @@ class GrammarMasks:
         """
         if not sequences:
             return array("q"), {}
-        present = {sequence.seq_group.id for sequence in sequences}
-        self._excess = {key: value for key, value in self._excess.items() if key in present}
         words = _start_of(sequences[0]).mask_words
         masks = np.zeros((len(sequences), words), np.int32)
         timed = self._rows_to_time(len(sequences))
         together, states = [], {}
         for row, sequence in enumerate(sequences):
-            excess = self._excess.get(sequence.seq_group.id, 0.0)
+            excess = self._excess.get(sequence.seq_group, 0.0)
             if excess > EXCESS_SECONDS:
                 continue
             began = time.thread_time()
@@ -78,7 +76,7 @@ class GrammarMasks:
         bits[:, : 4 * words] = masks.view(np.uint8)[:, :size]
         errors = {}
         for row, sequence in enumerate(sequences):
-            if self._excess.get(sequence.seq_group.id, 0.0) > EXCESS_SECONDS:
+            if self._excess.get(sequence.seq_group, 0.0) > EXCESS_SECONDS:
                 errors[sequence] = TOO_SLOW
             elif error := states[row].error:
                 errors[sequence] = error
@@ -109,9 +107,9 @@ class GrammarMasks:
 
     def _charge(self, seq_group: SequenceGroup, seconds: float) -> None:
         allowance = CHOICE_SECONDS + REQUEST_SECONDS / max(1, len(seq_group.live))
-        excess = self._excess.pop(seq_group.id, 0.0) + seconds - allowance
+        excess = self._excess.pop(seq_group, 0.0) + seconds - allowance
         if excess > 0:
-            self._excess[seq_group.id] = excess
+            self._excess[seq_group] = excess
 
     @cached_property
     def _executor(self) -> LLExecutor:

@@ -12,7 +12,7 @@ from engines.packed_logprobs import PackedLogprobs
 from engines.protocol import Limit, Logprobs, Request, Sampling, Summary
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class SequenceGroup:
     """One request. Each of its choices is a `Sequence`."""
 

@@ -45,7 +45,7 @@ def vocabulary(config):
 
 @pytest.fixture
 def compiler(config):
-    return GrammarCompiler(config, VOCAB, lambda: None)
+    return GrammarCompiler(config, VOCAB)
 
 
 @pytest.fixture
@@ -71,7 +71,7 @@ class Part(SimpleNamespace):
 
 
 def choices(start, count):
-    group = Part(id=id(start), grammar=start, stop_token_ids=frozenset({0, END}), live=range(count))
+    group = Part(grammar=start, stop_token_ids=frozenset({0, END}), live=range(count))
     return [Part(seq_group=group, output=[]) for _ in range(count)]
 
 
