@@ -9,19 +9,21 @@ import time
 import uuid
 from typing import Any
 
+import msgspec
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from app.api.auth import api_key_refusal
 from app.api.errors import CLIENT_CLOSED, error_response
 from app.api.routes.health import LIVE_PATHS, READY_PATHS
-from app.observability.metrics import Metrics
+from app.api.routes.pages import PAGE_PATHS
+from app.observability.metrics import Metrics, is_servers_fault
 from app.serving.admission import Ticket
 from app.serving.lifecycle import Lifecycle
 from app.settings import Settings
 
-KEYLESS_PATHS = frozenset({*READY_PATHS, *LIVE_PATHS, "/dashboard"})
-"""The dashboard's page holds no data; it asks for the key and sends it to /dashboard/data."""
+KEYLESS_PATHS = frozenset({*READY_PATHS, *LIVE_PATHS, *PAGE_PATHS})
+"""The pages hold no data. They ask for the key, and send it with their own requests."""
 PROBE_PATHS = KEYLESS_PATHS | {"/metrics", "/dashboard/data"}
 """These paths are polled constantly, so they are logged only at the debug level.
 
@@ -52,10 +54,10 @@ class RequestMiddleware:
         if not _REQUEST_ID.fullmatch(request_id):
             request_id = uuid.uuid4().hex
         scope.setdefault("state", {}).update(request_id=request_id, arrived=time.perf_counter())
-        status = CLIENT_CLOSED
+        status, error_message = CLIENT_CLOSED, ""
 
         async def send_marked(message: Message) -> None:
-            nonlocal status
+            nonlocal status, error_message
             if message["type"] == "http.response.start":
                 status = message["status"]
                 marks = [(b"x-request-id", request_id.encode())]
@@ -63,6 +65,8 @@ class RequestMiddleware:
                     # A client that keeps its connection would stay with this draining replica.
                     marks.append((b"connection", b"close"))
                 message["headers"] = [*message.get("headers", ()), *marks]
+            elif is_servers_fault(status):
+                error_message = _error_message(message.get("body", b""))
             await send(message)
 
         path = scope["path"]
@@ -77,19 +81,27 @@ class RequestMiddleware:
                 with lifecycle.serving():
                     await app(scope, receive, send_marked)
         finally:
-            self._record(scope, status)
+            self._record(scope, status, error_message)
 
-    def _record(self, scope: Scope, status: int) -> None:
+    def _record(self, scope: Scope, status: int, error_message: str) -> None:
         ticket: Ticket | None = scope["state"].get("ticket")
         # The request's place in the queue is given back, however the route ended.
         if ticket:
             ticket.finish("error" if status >= 500 else "cancelled")
         probe = scope["path"] in PROBE_PATHS
         if not probe:
-            self._metrics.count_response(status)
+            self._metrics.count_response(status, error_message)
         level = logging.DEBUG if probe else logging.INFO
         if self._settings.log_requests and log.isEnabledFor(level):
             log.log(level, "request", extra={"fields": _log_fields(scope, status, ticket)})
+
+
+def _error_message(body: bytes) -> str:
+    """Return the message in an error's body. The dashboard shows it, since it has the remedy."""
+    try:
+        return str(msgspec.json.decode(body)["error"]["message"])
+    except (msgspec.MsgspecError, LookupError, TypeError):
+        return ""
 
 
 def _log_fields(scope: Scope, status: int, ticket: Ticket | None) -> dict[str, Any]:

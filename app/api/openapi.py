@@ -18,6 +18,10 @@ def documented(model: type[BaseModel]) -> dict[str, Any]:
 class DocumentedApp(FastAPI):
     """This app moves each body's nested models to `components`, where its references point."""
 
+    def __init__(self, **options: Any) -> None:
+        # Swagger UI comes from a CDN and cannot send the key, so /docs is a page of our own.
+        super().__init__(docs_url="/docs/swagger", **options)
+
     def openapi(self) -> dict[str, Any]:
         document = super().openapi()
         schemas = document.setdefault("components", {}).setdefault("schemas", {})

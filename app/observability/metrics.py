@@ -1,24 +1,27 @@
-"""This module declares every Prometheus series. Step figures come from the engine's events."""
+"""This module counts what the server does: since start-up for Prometheus, and lately for the
+dashboard. Step figures come from the engine's events.
+"""
 
-import time
-from collections import deque
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Literal, get_args
 
 from prometheus_client import (
     CollectorRegistry,
     Counter,
-    Gauge,
     Histogram,
     ProcessCollector,
     disable_created_metrics,
 )
 
+from app.observability.gauges import Gauges
+from app.observability.passes import RecentPasses, count_adapters
+from app.observability.refusals import RecentRefusals
+from app.observability.remedies import QueueLimit, queue_limit_in
+from app.observability.usage import RecentUsage
 from engines.protocol import (
     AdapterRead,
     CacheEvent,
-    Engine,
-    EngineInfo,
     Event,
     Limit,
     PromptTokens,
@@ -27,10 +30,10 @@ from engines.protocol import (
 )
 
 Outcome = Literal["ok", "cancelled", "refused", "error"]
+Refusal = Literal[QueueLimit, "invalid"]
 
 MAX_MODEL_LABELS = 500
 OTHER_MODELS = "other"
-RECENT_STEPS = 1024
 TIERS = ("device", "host")
 
 _COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512)
@@ -39,17 +42,7 @@ _SHORT = (0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.1, 0.25, 0.5
 _WAITS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 # These buckets are few, because each model has its own set of them.
 _REQUESTS = (0.05, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
-_INFO_LABELS = (
-    "device",
-    "dtype",
-    "max_model_len",
-    "max_num_seqs",
-    "max_num_batched_tokens",
-    "max_loras",
-    "kv_cache_tokens",
-    "adapter_bytes",
-    "adapter_host_bytes",
-)
+_MODEL_WAITS = (0.025, 0.1, 0.25, 1, 5, 30)
 
 
 class Metrics:
@@ -57,36 +50,37 @@ class Metrics:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
-        self.steps = 0
-        self.recent_steps: deque[tuple[float, StepStats]] = deque(maxlen=RECENT_STEPS)
-        """These are the latest steps, each with the monotonic time of its report."""
+        self.passes = RecentPasses()
+        self.usage = RecentUsage()
+        self.refusals: defaultdict[QueueLimit | int, RecentRefusals] = defaultdict(RecentRefusals)
+        """These are the 429s and 5xx, by the queue limit that caused them or else by status."""
         self._models = {base_name}
-        self._lora_labels: tuple[str, ...] = ()
-        self._adapters_changed_at: float | None = None
         self._declare_steps()
         self._declare_requests()
-        self._declare_gauges()
+        self.gauges = Gauges(self.registry)
         for outcome in get_args(Outcome):
             self._requests.labels(base_name, outcome)
         for kind in ("prompt", "completion"):
             self._usage.labels(base_name, kind)
+        for reason in get_args(Refusal):
+            self._refused.labels(base_name, reason)
+        for status in (429, 503):
+            self._responses.labels(status)
         self._request_seconds.labels(base_name)
+        self._wait_seconds.labels(base_name)
 
     def on_event(self, event: Event) -> None:
         match event:
             case StepStats():
-                self.steps += 1
-                self.recent_steps.append((time.monotonic(), event))
+                self.passes.add(event)
                 self._step_requests.observe(event.requests)
                 self._step_sequences.observe(event.sequences)
                 self._step_tokens.observe(event.tokens)
                 self._step_seconds.observe(event.seconds)
                 if event.adapters is not None:
-                    adapters = len(event.adapters)
-                    if "" in event.adapters:
-                        # The empty name stands for the base model.
-                        adapters -= 1
-                    self._step_adapters.observe(adapters)
+                    self._step_adapters.observe(count_adapters(event.adapters))
+                if event.preempted:
+                    self._preemptions.inc(event.preempted)
                 for limit in event.blocked:
                     self._blocked[limit].inc()
             case PromptTokens():
@@ -95,10 +89,10 @@ class Metrics:
             case CacheEvent():
                 self._cache[event.kind][event.tier].inc()
                 if event.tier == "device" and event.kind != "hit":
-                    self.note_adapter_change()
+                    self.gauges.note_adapter_change()
             case AdapterRead(error=None):
                 self._adapter_load.observe(event.seconds)
-                self.note_adapter_change()
+                self.gauges.note_adapter_change()
             case AdapterRead():
                 self._adapter_failures.inc()
             case UnknownTokens():
@@ -111,40 +105,30 @@ class Metrics:
         self._requests.labels(label, outcome).inc()
         self._usage.labels(label, "prompt").inc(prompt_tokens)
         self._usage.labels(label, "completion").inc(completion_tokens)
+        if outcome == "error":
+            self.usage.add_error(model)
+
+    def count_refusal(self, model: str, reason: Refusal) -> None:
+        """Count why a request was refused. `count_request` counts the request itself."""
+        self._refused.labels(self._label(model), reason).inc()
+        self.usage.add_refusal(model, reason)
+
+    def time_wait(self, model: str, seconds: float) -> None:
+        self._wait_seconds.labels(self._label(model)).observe(seconds)
+        self.usage.add_wait(model, seconds)
 
     def time_request(self, model: str, seconds: float) -> None:
         self._request_seconds.labels(self._label(model)).observe(seconds)
 
-    def count_response(self, status: int) -> None:
+    def count_response(self, status: int, message: str = "") -> None:
+        """Count a response. `message` is its error's, if the server was at fault."""
         self._responses.labels(status).inc()
-
-    def note_adapter_change(self) -> None:
-        """Record that the adapters on the device, or those waited for, may have changed."""
-        self._adapters_changed_at = time.time()
+        if is_servers_fault(status):
+            self.refusals[queue_limit_in(message) or status].add(message)
 
     def cache_counts(self, tier: str) -> dict[str, float]:
         """Return this tier's hits, misses and evictions so far."""
         return {kind: _value(by_tier[tier]) for kind, by_tier in self._cache.items()}
-
-    def read_gauges(self, engine: Engine, waiting_adapters: Iterable[str], *, ready: bool) -> None:
-        """Update the gauges. Each scrape calls this, so that they cost nothing between scrapes."""
-        load, info = engine.load, engine.info
-        self._ready.set(ready)
-        self._info.labels(info.name, *(_text(getattr(info, name)) for name in _INFO_LABELS)).set(1)
-        for field, gauges in self._load.items():
-            for gauge in gauges:
-                gauge.set(getattr(load, field))
-        on_device = [r for r in engine.residents.values() if r.tier == "device"]
-        labels = (
-            str(_adapter_places(info, [resident.nbytes for resident in on_device])),
-            ",".join(sorted({resident.name for resident in on_device})),
-            ",".join(sorted(waiting_adapters)),
-        )
-        if labels != self._lora_labels:
-            self._lora_info.clear()
-            self._lora_info.labels(*labels).set(self._adapters_changed_at or time.time())
-            self._lora_labels = labels
-        self._adapters_changed_at = None
 
     def _label(self, model: str) -> str:
         """Return the model's label. Models beyond `MAX_MODEL_LABELS` share one."""
@@ -168,6 +152,9 @@ class Metrics:
             "Passes in which a request waited, by the limit that held it.",
             "reason",
             get_args(Limit),
+        )
+        self._preemptions = self._counter(
+            "preemptions", "Sequences that gave up their KV pages, to be recomputed later."
         )
         self._prompt_tokens = family(
             "prompt_tokens",
@@ -207,34 +194,16 @@ class Metrics:
         self._request_seconds = histogram(
             "request_seconds", "Duration of each successful request.", _REQUESTS, "model"
         )
+        self._refused = counter(
+            "requests_refused", "Refused generation requests, by cause.", "model", "reason"
+        )
+        self._wait_seconds = histogram(
+            "wait_seconds",
+            "From a request's arrival to its first token, or to its client's leaving before one.",
+            _MODEL_WAITS,
+            "model",
+        )
         self._responses = counter("http_responses", "Responses, probes aside.", "status")
-
-    def _declare_gauges(self) -> None:
-        def gauge(name: str, text: str, *labels: str) -> Gauge:
-            return Gauge(name, text, labels, registry=self.registry)
-
-        def twins(name: str, vllm_name: str, text: str) -> list[Gauge]:
-            return [gauge(f"loraplex_{name}", text), gauge(f"vllm:{vllm_name}", text)]
-
-        cache_bytes = gauge("loraplex_adapter_cache_bytes", "Adapter bytes in this tier.", "tier")
-        self._load = {
-            "running": twins("requests_running", "num_requests_running", "Requests running."),
-            "waiting": twins("requests_waiting", "num_requests_waiting", "Requests waiting."),
-            "kv_usage": twins(
-                "kv_cache_usage_ratio", "kv_cache_usage_perc", "KV pages in use, from 0 to 1."
-            ),
-            "device_bytes": [cache_bytes.labels("device")],
-            "host_bytes": [cache_bytes.labels("host")],
-        }
-        self._ready = gauge("loraplex_ready", "1 while /health answers 200.")
-        self._info = gauge(
-            "loraplex_engine_info", "The engine and its limits.", "engine", *_INFO_LABELS
-        )
-        self._lora_info = gauge(
-            "vllm:lora_requests_info",
-            "Adapters on the device and adapters waited for; the time of the last change.",
-            *("max_lora", "running_lora_adapters", "waiting_lora_adapters"),
-        )
 
     def _histogram(self, name: str, text: str, buckets: Sequence[float], *labels: str) -> Histogram:
         return Histogram(f"loraplex_{name}", text, labels, buckets=buckets, registry=self.registry)
@@ -250,20 +219,9 @@ class Metrics:
         return {value: counter.labels(value) for value in values}
 
 
-def _adapter_places(info: EngineInfo, sizes: list[int]) -> int:
-    """Return how many adapters fit on the device, which routers read as `max_lora`.
-
-    Under a byte budget this is estimated from the sizes of the adapters there now.
-    """
-    if info.max_loras:
-        return info.max_loras
-    if info.adapter_bytes and sum(sizes):
-        return info.adapter_bytes * len(sizes) // sum(sizes)
-    return info.max_num_seqs
-
-
-def _text(value: object) -> str:
-    return "" if value is None else str(value)
+def is_servers_fault(status: int) -> bool:
+    """Return whether a status says that the server could not serve a request that may be good."""
+    return status == 429 or status >= 500
 
 
 def _value(counter: Counter) -> float:

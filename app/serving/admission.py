@@ -6,11 +6,11 @@ is exact within a burst and means the same on every engine.
 
 import time
 from collections import Counter
-from collections.abc import Callable
-from functools import partial
 
 from app.errors import ApiError
+from app.generation.job import RequestHead
 from app.observability.metrics import Metrics, Outcome
+from app.observability.remedies import QueueLimit, queue_message
 from app.serving.lifecycle import Lifecycle
 from app.settings import Settings
 from engines.protocol import Summary
@@ -25,32 +25,41 @@ class Ticket:
         choices: int,
         arrived: float,
         metrics: Metrics,
-        dequeue: Callable[[], None],
+        admission: "Admission",
     ) -> None:
         self.model = model
+        self.arrived = arrived
+        self.admitted = time.perf_counter()
         self.outcome: Outcome | None = None
         self.prompt_tokens = 0
         self.completion_tokens = 0
         self.summary: Summary | None = None
         self.first_token_seconds: float | None = None
         self._choices = choices
-        self._arrived = arrived
         self._metrics = metrics
-        self._dequeue = dequeue
+        self._admission = admission
         self._first = self._last = 0.0
         self._later_batches = self._later_tokens = 0
 
+    def on_prompt(self, count: int) -> None:
+        """Record that the engine has read the prompts, which have this many tokens in all."""
+        if count > self.prompt_tokens:
+            self._metrics.usage.add_tokens(self.model, prompt=count - self.prompt_tokens)
+            self.prompt_tokens = count
+
     def on_tokens(self, count: int) -> None:
         """Record a batch of new tokens. The first batch takes the request out of the queue."""
-        self._last = time.perf_counter()
+        self._last = self._admission.active_at = time.perf_counter()
+        self._metrics.usage.add_tokens(self.model, completion=count)
         if self.first_token_seconds is not None:
             self._later_batches += 1
             self._later_tokens += count
         elif self.outcome is None:
             self._first = self._last
-            self.first_token_seconds = self._first - self._arrived
+            self.first_token_seconds = self._first - self.arrived
             self._metrics.time_to_first_token.observe(self.first_token_seconds)
-            self._dequeue()
+            self._metrics.time_wait(self.model, self.first_token_seconds)
+            self._admission.dequeue(self)
 
     def finish(
         self,
@@ -64,13 +73,20 @@ class Ticket:
         if self.outcome is not None:
             return
         self.outcome, self.summary = outcome, summary
-        self.prompt_tokens, self.completion_tokens = prompt_tokens, completion_tokens
+        self.on_prompt(prompt_tokens)
+        self.completion_tokens = completion_tokens
+        metrics, seconds = self._metrics, time.perf_counter() - self.arrived
+        self._admission.release(self)
         if self.first_token_seconds is None:
-            self._dequeue()
-        metrics = self._metrics
+            self._admission.dequeue(self)
+            # Without this, a model whose clients all give up would seem never to wait.
+            if outcome in ("ok", "cancelled"):
+                metrics.time_wait(self.model, seconds)
         metrics.count_request(self.model, outcome, prompt_tokens, completion_tokens)
         if outcome == "ok":
-            metrics.time_request(self.model, time.perf_counter() - self._arrived)
+            metrics.time_request(self.model, seconds)
+        elif outcome == "refused":
+            metrics.count_refusal(self.model, "invalid")
         if summary and summary.queue_ms is not None:
             metrics.queue.observe(summary.queue_ms / 1000)
         if self._later_tokens:
@@ -86,11 +102,22 @@ class Admission:
     def __init__(self, settings: Settings, metrics: Metrics, lifecycle: Lifecycle) -> None:
         self.max_queue = settings.max_queue
         self.max_queue_per_adapter = settings.max_queue_per_adapter or (self.max_queue + 1) // 2
-        self.queued = 0
+        self.queue: dict[Ticket, None] = {}
+        """These tickets await their first token. The one admitted first comes first."""
         self.queued_by_adapter: Counter[str] = Counter()
         """An adapter with no queued request has no entry here."""
+        self.in_flight = 0
+        """This counts the unfinished tickets, queued or not."""
+        self.in_flight_by_model: Counter[str] = Counter()
+        self.active_at = 0.0
+        """This is the `time.perf_counter()` at which a token last came, or an idle spell ended."""
+        self._base_name = settings.served_model_name or settings.model
         self._metrics = metrics
         self._lifecycle = lifecycle
+
+    @property
+    def queued(self) -> int:
+        return len(self.queue)
 
     def admit(self, model: str, *, arrived: float, adapter: bool, choices: int = 1) -> Ticket:
         """Take a place in the queue, or raise a 429 or 503.
@@ -98,37 +125,55 @@ class Admission:
         `arrived` is the request's `time.perf_counter()`, and `choices` counts over all prompts. The
         caller must finish the ticket.
         """
-        if refusal := self._refusal(model, adapter):
-            self._metrics.count_request(model, "refused")
-            raise refusal
-
-        self._count(model, adapter, +1)
-        dequeue = partial(self._count, model, adapter, -1)
-        return Ticket(model, choices, arrived, self._metrics, dequeue)
-
-    def _count(self, model: str, adapter: bool, change: int) -> None:
-        self.queued += change
-        if not adapter:
-            return
-        before = self.queued_by_adapter.pop(model, 0)
-        after = before + change
-        if after != 0:
-            self.queued_by_adapter[model] = after
-        if before == 0 or after == 0:
-            self._metrics.note_adapter_change()
-
-    def _refusal(self, model: str, adapter: bool) -> ApiError | None:
         # A request that came in before the server began stopping is still served.
-        if self._lifecycle.state == "failed":
-            return self._lifecycle.refusal()
+        if self._lifecycle.state == "failed" and (failure := self._lifecycle.refusal()):
+            self._metrics.count_request(model, "error")
+            raise failure
         if self.queued >= self.max_queue:
-            cause = f"The queue is full: {self.queued} waiting (--max-queue)."
-        elif adapter and (waiting := self.queued_by_adapter[model]) >= self.max_queue_per_adapter:
-            cause = f"The queue for {model!r} is full: {waiting} waiting (--max-queue-per-adapter)."
-        else:
-            return None
+            raise self._refuse(model, "queue", f"The queue is full: {self.queued} waiting")
+        if adapter and (waiting := self.queued_by_adapter[model]) >= self.max_queue_per_adapter:
+            cause = f"The queue for {model!r} is full: {waiting} waiting"
+            raise self._refuse(model, "adapter_queue", cause)
+
+        ticket = Ticket(model, choices, arrived, self._metrics, self)
+        if not self.in_flight:
+            self.active_at = ticket.admitted
+        self.in_flight += 1
+        self.in_flight_by_model[model] += 1
+        self.queue[ticket] = None
+        if adapter:
+            if model not in self.queued_by_adapter:
+                self._metrics.gauges.note_adapter_change()
+            self.queued_by_adapter[model] += 1
+        return ticket
+
+    def count_unusable(self, head: RequestHead) -> None:
+        """Count a request that was refused before admission because its adapter is unusable."""
+        name = head.lora or (head.model or "").removeprefix(f"{self._base_name}:")
+        self._metrics.count_request(name, "refused")
+        self._metrics.count_refusal(name, "invalid")
+
+    def dequeue(self, ticket: Ticket) -> None:
+        """Give up a ticket's place in the queue. The ticket calls this once."""
+        del self.queue[ticket]
+        if ticket.model in self.queued_by_adapter:
+            self.queued_by_adapter[ticket.model] -= 1
+            if not self.queued_by_adapter[ticket.model]:
+                del self.queued_by_adapter[ticket.model]
+                self._metrics.gauges.note_adapter_change()
+
+    def release(self, ticket: Ticket) -> None:
+        """Stop counting a ticket as in flight. The ticket calls this once."""
+        self.in_flight -= 1
+        self.in_flight_by_model[ticket.model] -= 1
+        if not self.in_flight_by_model[ticket.model]:
+            del self.in_flight_by_model[ticket.model]
+
+    def _refuse(self, model: str, limit: QueueLimit, cause: str) -> ApiError:
+        self._metrics.count_request(model, "refused")
+        self._metrics.count_refusal(model, limit)
         return ApiError(
-            f"{cause} Retry shortly.",
+            queue_message(cause, limit),
             status=429,
             code="rate_limit_exceeded",
             headers={"Retry-After": "1"},

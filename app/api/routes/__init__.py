@@ -7,7 +7,7 @@ def all_routers() -> list[APIRouter]:
     """Import and return every router.
 
     Most routes import transformers, which takes seconds. They are imported here rather than with
-    the package, so that `health` can be imported alone and answer during start-up.
+    the package, so that `health` and `pages` can be imported alone and answer during start-up.
     """
     from app.api.routes import (
         adapters,
@@ -17,9 +17,11 @@ def all_routers() -> list[APIRouter]:
         health,
         metrics,
         models,
+        pages,
         tokens,
         triton_server,
     )
 
     generation = (completions, chat, models, tokens, triton_server)
-    return [module.router for module in (*generation, adapters, health, metrics, dashboard)]
+    operations = (adapters, health, metrics, dashboard, pages)
+    return [module.router for module in (*generation, *operations)]

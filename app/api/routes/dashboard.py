@@ -1,72 +1,67 @@
-"""This module serves GET /dashboard, and the data that the page polls."""
+"""This module serves the data that the dashboard polls. `pages` serves the page itself."""
 
 import time
-from importlib import resources
-from itertools import islice
 from typing import Any
 
 import msgspec
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import HTMLResponse
 
 from app.api.state import service_of
-from app.observability.metrics import TIERS
-from app.serving.service import Service
-
-ADAPTERS_SHOWN = 48
-_POLICY = (
-    "default-src 'none'; connect-src 'self'; img-src data:; "
-    "script-src 'unsafe-inline'; style-src 'unsafe-inline'"
-)
+from app.observability.remedies import REMEDIES
+from app.serving.diagnosis import describe_activity, find_limits
+from app.serving.model_table import ModelTable, View
 
 router = APIRouter(include_in_schema=False)
 
 
-def _assemble_page() -> str:
-    """Return the page with its style sheet and scripts inlined, so that one response has it all."""
-    folder = resources.files("app.observability") / "dashboard"
-    page = (folder / "page.html").read_text("utf-8")
-    for name in ("page.css", "timeline.js", "page.js"):
-        page = page.replace(f"/* {name} */", (folder / name).read_text("utf-8"))
-    return page
-
-
-_PAGE = _assemble_page()
-
-
-@router.get("/dashboard")
-async def page() -> Response:
-    return HTMLResponse(_PAGE, headers={"Content-Security-Policy": _POLICY})
-
-
 @router.get("/dashboard/data")
 async def data(request: Request) -> Response:
-    """Return the present state, and the forward passes since the first `after` of them."""
-    service = service_of(request)
-    metrics, now = service.metrics, time.monotonic()
-    after = request.query_params.get("after", "")
-    seen = int(after) if after.isdecimal() and len(after) < 20 else 0
-    fresh = metrics.steps - seen if seen <= metrics.steps else metrics.steps
-    steps = islice(metrics.recent_steps, max(0, len(metrics.recent_steps) - fresh), None)
-    state = {
+    """Return the present state, the forward passes after the first `after`, and a page of models.
+
+    `search`, `show`, `sort` and `page` choose the models. A value that makes no sense is ignored.
+    """
+    service, table, query = service_of(request), _table_of(request), request.query_params
+    view = View(query.get("search", ""), query.get("show", ""), query.get("sort", ""))
+    models = await table.page(view, _number(query.get("page", "")))
+    activity = await describe_activity(service)
+    admission, passes, tiers = service.admission, service.metrics.passes, table.tiers()
+    now = time.monotonic()
+    steps = passes.after(_number(query.get("after", "")))
+    state: dict[str, Any] = {
         "model": service.registry.base_name,
         "status": service.lifecycle.state,
+        "needs_key": service.settings.api_key is not None,
         "engine": service.engine.info,
         "load": service.engine.load,
-        "max_queue": service.admission.max_queue,
-        "tiers": {tier: _tier(service, tier) for tier in TIERS},
-        "step_count": metrics.steps,
+        "activity": activity,
+        "limits": find_limits(service, tiers["device"]["count"]),
+        "limit_names": {reason: remedy.limit for reason, remedy in REMEDIES.items()},
+        "queued": admission.queued,
+        "in_flight": admission.in_flight,
+        "max_queue": admission.max_queue,
+        "passes": {
+            "latest": passes.latest(),
+            "age": None if passes.last_at is None else now - passes.last_at,
+            "ratio_since_start": passes.requests / passes.count if passes.count else None,
+            "tokens_per_second": passes.tokens_per_second(),
+        },
+        "models": models,
+        "tiers": tiers,
+        "step_count": passes.count,
         "steps": [(round(now - at, 4), step) for at, step in steps],
     }
     headers = {"Cache-Control": "no-store"}
     return Response(msgspec.json.encode(state), media_type="application/json", headers=headers)
 
 
-def _tier(service: Service, tier: str) -> dict[str, Any]:
-    residents = [r for r in service.engine.residents.values() if r.tier == tier]
-    residents.sort(key=lambda resident: resident.name)
-    return {
-        **service.metrics.cache_counts(tier),
-        "count": len(residents),
-        "adapters": residents[:ADAPTERS_SHOWN],
-    }
+def _table_of(request: Request) -> ModelTable:
+    """Return the server's one table, which is made when the dashboard is first opened."""
+    state = request.app.state
+    if not hasattr(state, "model_table"):
+        state.model_table = ModelTable(service_of(request))
+    table: ModelTable = state.model_table
+    return table
+
+
+def _number(text: str) -> int:
+    return int(text) if text.isdecimal() and len(text) < 20 else 0

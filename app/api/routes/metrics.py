@@ -15,7 +15,7 @@ router = APIRouter(tags=["operations"])
 async def metrics(request: Request) -> Response:
     """Return every metric in Prometheus's text format."""
     service = service_of(request)
-    service.metrics.read_gauges(
+    service.metrics.gauges.read(
         service.engine,
         service.admission.queued_by_adapter,
         ready=service.lifecycle.state == "ready",

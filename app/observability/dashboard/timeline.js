@@ -1,36 +1,10 @@
 // This script draws one column for each forward pass, with its duration in a strip below.
 
-const BASE = "";
-const BASE_COLOUR = "#8b94a8";
-const PALETTE = [
-  "#4c8dff", "#2fc6a4", "#f5a54a", "#ee6c9b", "#9d7bf5", "#a9cf4f",
-  "#45c4e8", "#ef6a55", "#e6cf4d", "#cf72e0", "#3f9e6b", "#b58863",
-];
-const colours = new Map([[BASE, BASE_COLOUR]]);
-
-// An adapter keeps its colour for as long as the page is open.
-function colourOf(name) {
-  if (!colours.has(name)) {
-    const index = colours.size - 1;
-    colours.set(name, PALETTE[index] ?? `hsl(${(index * 137.5) % 360} 60% ${48 + (index % 3) * 9}%)`);
-  }
-  return colours.get(name);
-}
-
 // Return [name, requests] pairs in a fixed order, so that an adapter forms a band across passes.
 // An engine that cannot tell whose requests they are gets one grey band.
 function bandsOf(step) {
   if (!step.adapters) return [[BASE, step.requests]];
   return Object.entries(step.adapters).sort(([a], [b]) => (a < b ? -1 : 1));
-}
-
-function milliseconds(seconds) {
-  return `${(seconds * 1000).toFixed(seconds < 0.01 ? 1 : 0)} ms`;
-}
-
-function ago(seconds) {
-  if (seconds < 90) return `${seconds.toFixed(seconds < 10 ? 1 : 0)} s ago`;
-  return seconds < 5400 ? `${Math.round(seconds / 60)} min ago` : `${Math.round(seconds / 3600)} h ago`;
 }
 
 class Timeline {
@@ -43,12 +17,11 @@ class Timeline {
     this.canvas = canvas;
     this.steps = [];
     this.slots = 1;
-    this.now = 0;
-    this.hovered = null;
+    this.picked = null;
   }
 
-  show(steps, slots, now) {
-    Object.assign(this, { steps: steps.slice(-slots), slots, now });
+  show(steps, slots) {
+    Object.assign(this, { steps: steps.slice(-slots), slots });
     this.draw();
   }
 
@@ -61,8 +34,9 @@ class Timeline {
     return Timeline.LEFT + (this.slots - this.steps.length + index) * this.pitch;
   }
 
-  stepAt(x) {
-    return this.steps[Math.floor((x - this.xOf(0)) / this.pitch)] ?? null;
+  // The index is out of range where there is no column.
+  indexAt(x) {
+    return Math.floor((x - this.xOf(0)) / this.pitch);
   }
 
   draw() {
@@ -98,7 +72,7 @@ class Timeline {
     }
     const slowest = Math.max(1e-4, ...steps.map((step) => step.seconds));
     box(ink("line"), LEFT, stripFloor, width - LEFT, 1);
-    label(milliseconds(slowest), LEFT - 8, stripFloor - STRIP + 5, "right");
+    label(duration(slowest), LEFT - 8, stripFloor - STRIP + 5, "right");
     label("time", LEFT - 8, stripFloor - 4, "right");
     if (steps.some((step) => step.blocked.length)) label("held", LEFT - 8, 5, "right", "warn");
 
@@ -107,7 +81,7 @@ class Timeline {
     const labelEvery = Math.ceil(170 / pitch);
     steps.forEach((step, index) => {
       const x = this.xOf(index);
-      pen.globalAlpha = this.hovered && step !== this.hovered ? 0.45 : 1;
+      pen.globalAlpha = this.picked && step !== this.picked ? 0.45 : 1;
       let row = 0;
       for (const [name, count] of bandsOf(step)) {
         for (let left = count; left > 0; ) {
@@ -125,7 +99,7 @@ class Timeline {
         for (let y = TOP; y < stripFloor; y += 6) box(ink("text"), x - 1.5, y, 1, 3);
       }
       if ((steps.length - 1 - index) % labelEvery === 0 && x > 70) {
-        label(ago(Math.max(0, this.now - step.at)), x + column, height - 7, "right");
+        label(ago(Math.max(0, clock() - step.at)), x + column, height - 7, "right");
       }
     });
   }

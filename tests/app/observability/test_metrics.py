@@ -5,6 +5,7 @@ from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from app.observability.metrics import MAX_MODEL_LABELS, Metrics
+from engines.protocol import StepStats
 from tests.app.support import complete, is_idle, samples
 from tests.support.server import ROOT, eventually
 
@@ -23,6 +24,17 @@ def test_counters_exist_before_their_first_event():
         assert value("loraplex_admission_blocked_total", {"reason": reason}) == 0
     assert value("loraplex_adapter_cache_evictions_total", {"tier": "host"}) == 0
     assert value("loraplex_requests_total", {"model": "base", "outcome": "error"}) == 0
+    assert value("loraplex_requests_refused_total", {"model": "base", "reason": "queue"}) == 0
+    assert value("loraplex_preemptions_total") == 0
+
+
+def test_preempted_sequences_are_counted():
+    metrics = Metrics("base")
+    for preempted in (2, 0, 3):
+        metrics.on_event(
+            StepStats(requests=1, sequences=1, tokens=1, seconds=1, preempted=preempted)
+        )
+    assert metrics.registry.get_sample_value("loraplex_preemptions_total") == 5
 
 
 def test_one_request_moves_each_figure_by_what_it_did(server):
@@ -32,6 +44,7 @@ def test_one_request_moves_each_figure_by_what_it_did(server):
         ("usage_tokens_total", {"model": "green", "kind": "completion"}, 2 * 100),
         ("request_seconds_count", {"model": "green"}, 1),
         ("time_to_first_token_seconds_count", {}, 1),
+        ("wait_seconds_count", {"model": "green"}, 1),
         ("queue_seconds_count", {}, 1),
         ("http_responses_total", {"status": "200"}, 1),
         ("adapter_cache_hits_total", {"tier": "device"}, 1),
@@ -72,7 +85,11 @@ def test_models_past_the_cap_fold_into_other():
     names = ['quote"\\\nname', *(f"adapter-{index}" for index in range(600))]
     for name in [*names, "base"]:
         metrics.count_request(name, "ok")
-    families = text_string_to_metric_families(generate_latest(metrics.registry).decode())
+        metrics.count_refusal(name, "queue")
+        metrics.time_wait(name, 1)
+    families = list(text_string_to_metric_families(generate_latest(metrics.registry).decode()))
+    labels = {s.labels["model"] for f in families for s in f.samples if "model" in s.labels}
+    assert len(labels) == MAX_MODEL_LABELS + 1
     (family,) = [family for family in families if family.name == "loraplex_requests"]
     counts = {s.labels["model"]: s.value for s in family.samples if s.labels["outcome"] == "ok"}
     assert len(counts) == MAX_MODEL_LABELS + 1

@@ -107,3 +107,21 @@ def test_time_per_token_is_that_of_one_choice_however_deltas_are_batched(monkeyp
     assert value("loraplex_time_per_output_token_seconds_sum") == 1
     assert value("loraplex_requests_total", {"model": "red", "outcome": "error"}) is None
     assert (admission.queued, dict(admission.queued_by_adapter)) == (0, {})
+
+
+def test_a_client_that_gives_up_counts_in_its_models_wait():
+    metrics = Metrics("base")
+    admission = Admission(Settings(model="base"), metrics, Lifecycle())
+    admission.admit("red", arrived=time.perf_counter() - 30, adapter=True).finish("cancelled")
+    assert metrics.usage.of("red").longest_wait >= 30
+    assert metrics.registry.get_sample_value("loraplex_wait_seconds_sum", {"model": "red"}) >= 30
+    assert (admission.in_flight, dict(admission.in_flight_by_model)) == (0, {})
+
+
+def test_a_prompt_is_counted_once():
+    metrics = Metrics("base")
+    admission = Admission(Settings(model="base"), metrics, Lifecycle())
+    ticket = admission.admit("base", arrived=0.0, adapter=False)
+    ticket.on_prompt(7)
+    ticket.finish("ok", prompt_tokens=7)
+    assert metrics.usage.of("base").prompt_tokens == 7
