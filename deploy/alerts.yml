@@ -39,17 +39,49 @@ groups:
         annotations:
           summary: "The {{ $labels.reason }} limit holds requests back on {{ $labels.instance }}."
           description: >-
-            Add a replica, or raise the limit: sequences is --max-num-seqs, tokens is
-            --max-num-batched-tokens, kv_cache is --kv-cache-memory, adapter_memory is
-            --adapter-memory or --max-loras, adapter_loading is --adapter-host-memory.
+            {{- if eq $labels.reason "sequences" -}}
+            The limit is sequences per pass: raise --max-num-seqs.
+            {{- end }}
+            {{- if eq $labels.reason "tokens" -}}
+            The limit is tokens per pass: raise --max-num-batched-tokens.
+            {{- end }}
+            {{- if eq $labels.reason "kv_cache" -}}
+            The limit is the KV cache: raise --kv-cache-memory or --gpu-memory-utilization.
+            {{- end }}
+            {{- if eq $labels.reason "adapter_memory" -}}
+            The limit is room for adapters: raise --adapter-memory, --adapter-host-memory or --max-loras, whichever is full.
+            {{- end }}
+            {{- if eq $labels.reason "adapter_loading" -}}
+            The limit is loading adapters: raise --adapter-host-memory, or --pin the adapters that must stay warm.
+            {{- end }}
 
       - alert: LoraplexQueueFull
-        expr: rate(loraplex_http_responses_total{status="429"}[5m]) > 0
+        expr: |
+          sum by (instance, reason) (
+            rate(loraplex_requests_refused_total{reason=~"queue|adapter_queue"}[5m])
+          ) > 0
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} keeps turning requests away with 429."
-          description: Add a replica, or find the model that floods it in loraplex_requests_total.
+          summary: "The {{ $labels.reason }} limit keeps answering 429 on {{ $labels.instance }}."
+          description: >-
+            {{- if eq $labels.reason "queue" -}}
+            The limit is the queue: raise --max-queue, or add a replica.
+            {{- end }}
+            {{- if eq $labels.reason "adapter_queue" -}}
+            The limit is one adapter's queue: raise --max-queue-per-adapter, which is half of --max-queue unless it is set.
+            {{- end }}
+            loraplex_requests_refused_total says whose requests they are.
+
+      - alert: LoraplexUnavailable
+        expr: |
+          sum by (instance) (rate(loraplex_http_responses_total{status="503"}[5m]))
+            / sum by (instance) (rate(loraplex_http_responses_total[5m])) > 0.01
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of responses are 503 on {{ $labels.instance }}."
+          description: Its /dashboard shows the latest one's message, which gives the cause.
 
       - alert: LoraplexSlowFirstToken
         expr: |
@@ -58,7 +90,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The p99 first token takes {{ $value | humanizeDuration }} on {{ $labels.instance }}."
-          description: loraplex_admission_blocked_total says what requests wait for.
+          description: >-
+            loraplex_admission_blocked_total says what requests wait for, and loraplex_wait_seconds
+            whose they are.
 
       - alert: LoraplexAdaptersReadFromDisk
         expr: |

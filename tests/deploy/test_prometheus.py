@@ -11,6 +11,7 @@ import httpx
 import pytest
 import yaml
 
+from app.observability.remedies import REMEDIES
 from tests.deploy.programs import DEPLOY, answers, edited, find, running
 from tests.support.server import Server, eventually, free_port
 
@@ -99,7 +100,19 @@ def test_an_overloaded_server_raises_the_alerts_that_say_why(overloaded):
         return seen >= expected
 
     eventually(all_seen, timeout=60)
-    assert seen.isdisjoint({"Down", "Errors"})
+    assert seen.isdisjoint({"Down", "Errors", "Unavailable"})
+
+
+@pytest.mark.parametrize("reason", ["sequences", "queue"])
+def test_an_alert_gives_the_remedy_for_its_own_limit_alone(overloaded, reason):
+    def descriptions():
+        alerts = overloaded.get("/alerts").json()["data"]["alerts"]
+        ours = [alert for alert in alerts if alert["labels"].get("reason") == reason]
+        return [alert["annotations"]["description"] for alert in ours]
+
+    (description,) = eventually(descriptions, timeout=60)
+    assert description.startswith(str(REMEDIES[reason]))
+    assert description.count("The limit is") == 1
 
 
 @pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule["alert"])

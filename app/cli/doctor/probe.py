@@ -4,7 +4,7 @@ import asyncio
 import random
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import cycle, islice
 from typing import Any
 
@@ -14,6 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from adapters.errors import LoraplexError
 from app.cli.remote import read_error
+from app.observability.remedies import queue_limit_in, remedy_for
 
 PROMPT_TOKENS = 128
 OUTPUT_TOKENS = (16, 256)
@@ -53,6 +54,8 @@ class Probe:
     output_tokens: int
     alone: Round
     together: Round
+    refused: Mapping[str, float] = field(default_factory=dict)
+    """This counts the server's refusals since start-up by reason, if the server tells them."""
 
     @property
     def speedup(self) -> float:
@@ -74,9 +77,13 @@ class _Scrape:
     def labels(self, name: str) -> dict[str, str]:
         return next((sample.labels for sample in self._samples if sample.name == name), {})
 
-    def blocked(self) -> dict[str, float]:
-        name = "loraplex_admission_blocked_total"
-        return {s.labels["reason"]: s.value for s in self._samples if s.name == name}
+    def by_reason(self, name: str) -> dict[str, float]:
+        totals: dict[str, float] = {}
+        for sample in self._samples:
+            if sample.name == name:
+                reason = sample.labels["reason"]
+                totals[reason] = totals.get(reason, 0) + sample.value
+        return totals
 
 
 async def run_probe(root: str, headers: Mapping[str, str], clients: int) -> Probe:
@@ -113,7 +120,8 @@ class _Prober:
 
         alone = await self._round(models, prompt, output, together=False)
         together = await self._round(models, prompt, output, together=True)
-        return Probe(engine, base, models, prompt, output, alone, together)
+        refused = (await self._scrape()).by_reason("loraplex_requests_refused_total")
+        return Probe(engine, base, models, prompt, output, alone, together, refused)
 
     async def _choose_models(self, count: int, on_device: set[str]) -> tuple[str, list[str]]:
         """Return the base model and up to `count` adapters, each warmed up by one request."""
@@ -160,8 +168,8 @@ class _Prober:
                 "its metrics did not follow the requests. If this URL is a load balancer, "
                 "give the URL of one replica."
             )
-        earlier = before.blocked()
-        blocked = {limit: (n - earlier[limit]) / steps for limit, n in after.blocked().items()}
+        earlier, later = (s.by_reason("loraplex_admission_blocked_total") for s in (before, after))
+        blocked = {limit: (count - earlier[limit]) / steps for limit, count in later.items()}
         return Round(seconds, steps, gain("loraplex_step_requests_sum") / steps, blocked)
 
     async def _settled_scrape(self) -> _Scrape:
@@ -188,4 +196,6 @@ class _Prober:
             raise InconclusiveError("the server wants a key. Pass the right one with --api-key.")
         if reason is None:
             reason = "this does not look like a loraplex server."
+        elif limit := queue_limit_in(reason):
+            reason += f" {remedy_for(limit, {})}"
         raise _RefusedError(f"{path} answered {response.status}: {reason}", response.status)

@@ -1,15 +1,15 @@
 """This module interprets a probe's figures, and names the flag that would change them."""
 
 from dataclasses import dataclass
+from typing import get_args
 
 from app.cli.doctor.probe import Probe
+from app.observability.remedies import BINDING, QueueLimit, remedy_for
 
 FULL = 0.75
 """A batch with this share of the clients counts as full, since requests start a little apart."""
 SHARING = 1.5
 """A ratio below this means that requests ran one at a time, apart from brief overlaps."""
-BINDING = 0.15
-"""A limit is reported only if it kept a request waiting in at least this share of the passes."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,12 @@ def judge(probe: Probe) -> Verdict:
             "or a tunnel on the way that allows only one connection."
         )
         verdict = Verdict(False, f"Requests are not coalesced: {figure}.", [upstream])
+    for limit in get_args(QueueLimit):
+        if count := probe.refused.get(limit):
+            refusals = (
+                f"Since start-up, the server has answered 429 to {count:,.0f} of its requests."
+            )
+            verdict.findings.append(f"{refusals} {_remedy(limit, probe)}")
     if probe.alone.ratio > 1.05:
         verdict.findings.append("Other clients were using the server, and are in these figures.")
     return verdict
@@ -63,39 +69,9 @@ def _limits_too_small(probe: Probe) -> list[str]:
 
 
 def _remedy(limit: str, probe: Probe) -> str:
-    engine, adapters = probe.engine, _adapter_count(probe)
-    match limit:
-        case "sequences":
-            return (
-                f"The limit is sequences per pass, now {engine['max_num_seqs']}: "
-                "raise --max-num-seqs."
-            )
-        case "tokens":
-            return (
-                f"The limit is tokens per pass, now {engine['max_num_batched_tokens']}: "
-                "raise --max-num-batched-tokens."
-            )
-        case "kv_cache":
-            size = f", now {engine['kv_cache_tokens']} tokens" if engine["kv_cache_tokens"] else ""
-            more = "" if engine["device"].startswith("cpu") else " or --gpu-memory-utilization"
-            return f"The limit is the KV cache{size}: raise --kv-cache-memory{more}."
-        case "adapter_memory" if engine["max_loras"] and int(engine["max_loras"]) < adapters:
-            return (
-                f"The limit is adapters on the device, now {engine['max_loras']}: "
-                "raise --max-loras, or leave it out."
-            )
-        case "adapter_memory":
-            cap = ", --max-loras" if engine["max_loras"] else ""
-            return (
-                f"The limit is room for adapters: raise --adapter-memory{cap} or "
-                "--adapter-host-memory, whichever /dashboard shows full."
-            )
-        case "adapter_loading":
-            return (
-                "Its adapter was being read: raise --adapter-host-memory, or --pin the adapters "
-                "that must stay warm."
-            )
-    return f"The limit is {limit}."
+    places = probe.engine.get("max_loras")
+    places_full = bool(places and int(places) < _adapter_count(probe))
+    return str(remedy_for(limit, probe.engine, places_full=places_full))
 
 
 def _adapter_count(probe: Probe) -> int:

@@ -7,6 +7,7 @@ from aiohttp import web
 
 from app.cli.doctor.probe import Probe, Round
 from app.cli.doctor.verdict import judge
+from app.observability.remedies import REMEDIES
 from tests.app.support import API_KEY, is_idle, loraplex
 from tests.support.server import Server, eventually, free_port
 
@@ -16,7 +17,8 @@ def ratio(report):
 
 
 def flags_named(report):
-    return set(re.findall(r"--[a-z-]+", report.stdout))
+    """Other tests may have filled a shared server's queue, so its past 429s are left out."""
+    return set(re.findall(r"--[a-z-]+", re.sub("Since start-up.*", "", report.stdout)))
 
 
 def test_a_healthy_server_passes(server):
@@ -46,13 +48,25 @@ def test_room_for_one_adapter_fails_and_names_max_loras(guarded):
     assert flags_named(report) == {"--max-loras"}
 
 
+def test_the_queues_429s_are_named_whether_the_probe_meets_them_or_others_did(tiny_model):
+    with Server(tiny_model, "--max-queue", 2) as server:
+        refused = loraplex("doctor", server.url, "--clients", 8)
+        served = loraplex("doctor", server.url, "--clients", 2)
+    assert refused.returncode == 2
+    assert str(REMEDIES["queue"]) in refused.stderr
+    assert re.search(r"answered 429 to \d+ ", served.stdout), served.stdout + served.stderr
+    assert str(REMEDIES["queue"]) in served.stdout
+
+
 async def test_a_proxy_that_serialises_requests_is_blamed(server):
     turn, port = asyncio.Lock(), free_port()
 
     async def forward(request):
         content = await request.read()
         async with turn, session.request(request.method, request.path, data=content) as answer:
-            return web.Response(body=await answer.read(), status=answer.status)
+            # A released server lacks this series, and the doctor must do without it.
+            text = re.sub(r".*loraplex_requests_refused.*\n", "", await answer.text())
+            return web.Response(text=text, status=answer.status)
 
     proxy = web.ServerRunner(web.Server(forward))
     await proxy.setup()
