@@ -4,7 +4,6 @@ A poll reads the live figures of one page of rows. Whatever must visit every ada
 time that grows with their number, so its cost in each second stays the same however many there are.
 """
 
-import asyncio
 import heapq
 import math
 import operator
@@ -19,7 +18,7 @@ from app.serving.model_row import ModelRow, describe_model, status_of
 from app.serving.names import MAX_NAME
 from app.serving.registry import RegistryEntry
 from app.serving.service import Service
-from app.serving.watcher import SURVEY, WATCH_SECONDS
+from app.serving.survey import Survey
 from engines.protocol import Resident
 
 T = TypeVar("T")
@@ -91,11 +90,7 @@ class _Reused(Generic[T]):
 class ModelTable:
     def __init__(self, service: Service) -> None:
         self._service = service
-        # This becomes the registry's own mapping, which its watcher keeps up to date.
-        self._entries: Mapping[str, RegistryEntry] = {}
-        self._listing = asyncio.create_task(self._list())
-        self._survey: asyncio.Task[None] | None = None
-        self._next_survey = 0.0
+        self._survey = Survey(service.registry)
         self._census: _Reused[_Census] = _Reused()
         self._orders: _Reused[list[str]] = _Reused()
         self._in_memory: _Reused[_Residents] = _Reused()
@@ -103,12 +98,9 @@ class ModelTable:
 
     async def page(self, view: View, number: int) -> ModelPage:
         """Return a page of rows. The first is number 0, and one past the end gives the last."""
-        if not self._listing.done():
-            # The page must answer even if the disk hangs.
-            await asyncio.wait([self._listing], timeout=1)
-        service, entries = self._service, self._entries
+        service, entries = self._service, await self._survey.entries()
         keep = len(entries) / ADAPTERS_PER_SECOND
-        census = self._census.get(self._listing.done(), keep, self._take_census)
+        census = self._census.get(bool(entries), keep, lambda: self._count(entries))
         waits = self._present_waits()
         # A view is worked out again at once if an adapter has come, gone or broken.
         key = (view, len(census.names), len(census.unusable))
@@ -124,7 +116,8 @@ class ModelTable:
                 model = name or service.registry.base_name
                 queued = waits.get(model, [])
                 rows.append(describe_model(service, model, entries.get(name), residents, queued))
-        self._look_at_folders(shown, census)
+        if service.lifecycle.state == "ready":
+            self._survey.check([name for name in shown if name in entries], census.unchecked)
         counts = map(len, (order, census.names, census.unusable, census.unchecked))
         return ModelPage(rows, number, pages, *counts)
 
@@ -133,24 +126,8 @@ class ModelTable:
         by_tier = self._residents().by_tier
         return {tier: self._service.metrics.cache_counts(tier) | by_tier[tier] for tier in TIERS}
 
-    async def _list(self) -> None:
-        self._entries = await self._service.registry.refresh_all()
-
-    def _look_at_folders(self, shown: list[str], census: _Census) -> None:
-        """Have the shown folders and some unchecked ones read, so that a broken one shows.
-
-        The registry by itself reads a folder only when a request names it.
-        """
-        now, busy = time.monotonic(), self._survey and not self._survey.done()
-        if busy or now < self._next_survey or self._service.lifecycle.state != "ready":
-            return
-        self._next_survey = now + WATCH_SECONDS
-        names = shown + census.unchecked[-SURVEY:]
-        del census.unchecked[-SURVEY:]
-        self._survey = asyncio.create_task(self._service.registry.refresh_in_background(names))
-
-    def _take_census(self) -> _Census:
-        entries, residents = self._entries, self._residents().by_version
+    def _count(self, entries: Mapping[str, RegistryEntry]) -> _Census:
+        residents = self._residents().by_version
         names = sorted(name for name, entry in entries.items() if not entry.missing)
         faulty = (name for name in names if entries[name].error)
         unusable = [name for name in faulty if status_of(entries[name], residents) == "unusable"]
