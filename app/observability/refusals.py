@@ -3,7 +3,8 @@
 import time
 from collections import Counter
 
-WINDOW_SECONDS = 60
+from app.observability.usage import BUCKET_SECONDS, BUCKETS
+
 MESSAGE_CHARACTERS = 400
 
 
@@ -15,16 +16,16 @@ class RecentRefusals:
         """This is the `time.monotonic` of the latest refusal."""
         self.message = ""
         """This is what the latest refusal told its client."""
-        self._by_second: Counter[int] = Counter()
+        # These are the buckets of the figures for each model, so that the two counts agree.
+        self._by_bucket: Counter[int] = Counter()
 
     @property
     def count(self) -> int:
-        return self._by_second.total()
+        return self._by_bucket.total()
 
     def add(self, message: str) -> None:
         self.last_at, self.message = time.monotonic(), message[:MESSAGE_CHARACTERS]
-        now = int(self.last_at)
-        if now not in self._by_second:
-            for second in [s for s in self._by_second if s <= now - WINDOW_SECONDS]:
-                del self._by_second[second]
-        self._by_second[now] += 1
+        index = int(self.last_at / BUCKET_SECONDS)
+        self._by_bucket[index] += 1
+        for old in [i for i in self._by_bucket if i <= index - BUCKETS]:
+            del self._by_bucket[old]

@@ -7,6 +7,7 @@ is exact within a burst and means the same on every engine.
 import time
 from collections import Counter
 
+from adapters.sources.folders import printable
 from app.errors import ApiError
 from app.generation.job import RequestHead
 from app.observability.metrics import Metrics, Outcome
@@ -149,7 +150,8 @@ class Admission:
 
     def count_unusable(self, head: RequestHead) -> None:
         """Count a request that was refused before admission because its adapter is unusable."""
-        name = head.lora or (head.model or "").removeprefix(f"{self._base_name}:")
+        # Such a folder's name may not be text, which would break every later scrape.
+        name = printable(head.lora or (head.model or "").removeprefix(f"{self._base_name}:"))
         self._metrics.count_request(name, "refused")
         self._metrics.count_refusal(name, "invalid")
 

@@ -44,9 +44,10 @@ def describe_model(
     # A folder that has the base model's name is unusable, and the requests are not its own.
     if entry and name == service.registry.base_name:
         return ModelRow(name, status, error, False, Usage(), 0.0, 0, 0, 0.0)
+    name = printable(name)
     usage = service.metrics.usage.of(name)
     return ModelRow(
-        name=printable(name),
+        name=name,
         status=status,
         error=error,
         pinned=bool(entry and entry.pinned),

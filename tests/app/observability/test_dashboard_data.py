@@ -107,6 +107,9 @@ def test_folders_that_cannot_be_names_are_listed_as_unusable(small, root):
         shutil.copytree(root / "red", root / name)
     eventually(lambda: {"base", r"caf\udce9"} <= set(rows(small, show="unusable")))
     assert rows(small, show="unusable")["base"]["share"] == 0
+    sent = rb'{"model": "caf\udce9", "prompt": "a"}'
+    assert small.http.post("/v1/completions", content=sent).status_code == 400
+    assert small.http.get("/metrics").status_code == 200
 
 
 def test_a_silent_engine_is_not_idle_and_a_dead_one_gives_its_cause(tiny_model, pool):

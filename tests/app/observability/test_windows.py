@@ -79,5 +79,5 @@ def test_refusals_are_those_of_the_minute_before_the_last(clock):
         clock.now += 0.5
         refusals.add("x" * 10_000)
     clock.now += 3600
-    assert 118 <= refusals.count <= 120
+    assert 110 <= refusals.count <= 120
     assert len(refusals.message) < 1000
