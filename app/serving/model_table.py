@@ -47,6 +47,8 @@ class View:
 
 @dataclass(frozen=True)
 class ModelPage:
+    listed: bool
+    """Until the folders are listed, only the base model has a row."""
     rows: list[ModelRow]
     page: int
     pages: int
@@ -100,7 +102,7 @@ class ModelTable:
         """Return a page of rows. The first is number 0, and one past the end gives the last."""
         service, entries = self._service, await self._survey.entries()
         keep = len(entries) / ADAPTERS_PER_SECOND
-        census = self._census.get(bool(entries), keep, lambda: self._count(entries))
+        census = self._census.get(self._survey.listed, keep, lambda: self._count(entries))
         waits = self._present_waits()
         # A view is worked out again at once if an adapter has come, gone or broken.
         key = (view, len(census.names), len(census.unusable))
@@ -119,7 +121,7 @@ class ModelTable:
         if service.lifecycle.state == "ready":
             self._survey.check([name for name in shown if name in entries], census.unchecked)
         counts = map(len, (order, census.names, census.unusable, census.unchecked))
-        return ModelPage(rows, number, pages, *counts)
+        return ModelPage(self._survey.listed, rows, number, pages, *counts)
 
     def tiers(self) -> dict[str, dict[str, Any]]:
         """Return each tier's counters, how many adapters it holds, and the first few of them."""

@@ -24,12 +24,17 @@ class Survey:
         self._checks: dict[str, asyncio.Task[None]] = {}
         self._next_round = 0.0
 
+    @property
+    def listed(self) -> bool:
+        """Return whether the disk has answered the first listing."""
+        return self._entries is not None
+
     async def entries(self) -> Mapping[str, RegistryEntry]:
         """Return the registry's own mapping, which its watcher keeps up to date.
 
         Only the first call reads the disk. The mapping is empty until the disk has answered.
         """
-        if self._entries is None:
+        if not self.listed:
             if self._listing is None or self._listing.done():
                 self._listing = asyncio.create_task(self._list())
             await asyncio.wait([self._listing], timeout=PATIENCE_SECONDS)

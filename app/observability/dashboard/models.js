@@ -44,14 +44,14 @@ class ModelTable {
   show(models, asked) {
     if (asked.page === this.page) this.page = models.page;
     const counts = [
-      counted(models.adapters, "adapter"),
+      models.listed ? counted(models.adapters, "adapter") : "The adapter folders are being listed",
       models.unusable && `${whole(models.unusable)} unusable`,
       models.unchecked && `${whole(models.unchecked)} not checked yet`,
     ];
     fill($("census"), `${counts.filter(Boolean).join(", ")}. Figures cover the last minute.`);
     fill($("rows"), ...models.rows.map(modelRow));
     $("no-match").hidden = models.rows.length > 0;
-    $("no-adapters").hidden = models.adapters > 0;
+    $("no-adapters").hidden = models.adapters > 0 || !models.listed;
     $("pager").hidden = models.pages === 1;
     fill($("page-number"), `Page ${whole(models.page + 1)} of ${whole(models.pages)}`);
     $("previous").disabled = models.page === 0;

@@ -60,6 +60,7 @@ def test_its_data_has_each_pass_once(server):
 
 
 def test_a_fresh_server_names_every_adapter_and_is_idle(small):
+    eventually(lambda: data(small)["models"]["listed"])
     state = data(small)
     assert [row["name"] for row in state["models"]["rows"]] == ["base", "blue", "green", "red"]
     assert (state["activity"]["title"], state["limits"]) == ("Idle", [])

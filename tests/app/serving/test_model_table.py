@@ -38,23 +38,28 @@ def admit(service, model, waited=0):
     return ticket
 
 
+async def listed(table):
+    while not (await table.page(View(), 0)).listed:
+        pass
+    return table
+
+
 async def names(table, number=0, **view):
     return [row.name for row in (await table.page(View(**view), number)).rows]
 
 
 async def test_pages_hold_every_model_once(service):
-    table = ModelTable(service)
+    table = await listed(ModelTable(service))
     pages = (await table.page(View(), 0)).pages
-    listed = [name for number in range(pages) for name in await names(table, number)]
-    assert listed == ["base", *service.registry.names()]
-    assert len(listed) == ADAPTERS + 1
+    paged = [name for number in range(pages) for name in await names(table, number)]
+    assert paged == ["base", *service.registry.names()]
+    assert len(paged) == ADAPTERS + 1
     assert await names(table, 10**9) == await names(table, pages - 1)
     assert await names(table, search=" R-01999") == ["customer-01999"]
 
 
 async def test_a_poll_visits_only_its_own_rows(service, monkeypatch):
-    table, visits = ModelTable(service), []
-    await names(table)
+    table, visits = await listed(ModelTable(service)), []
     stopped = SimpleNamespace(monotonic=lambda: 0, perf_counter=time.perf_counter)
     monkeypatch.setattr("app.serving.model_table.time", stopped)
 
@@ -84,7 +89,7 @@ async def test_a_hung_disk_does_not_hang_the_table(service, monkeypatch):
     table = ModelTable(service)
     assert await names(table) == ["base"]
     disk.set()
-    assert len(await names(table)) == PAGE_ROWS
+    assert len(await names(await listed(table))) == PAGE_ROWS
 
 
 async def test_the_model_that_takes_or_suffers_most_comes_first(service):
@@ -92,7 +97,7 @@ async def test_the_model_that_takes_or_suffers_most_comes_first(service):
     service.metrics.count_refusal("customer-00800", "queue")
     service.metrics.time_wait("customer-00700", 5)
     starving = admit(service, "customer-00600", waited=30)
-    table = ModelTable(service)
+    table = await listed(ModelTable(service))
     orders = {
         sort: await names(table, sort=sort) for sort in ("tokens", "refusals", "wait", "name")
     }
