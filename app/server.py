@@ -18,7 +18,7 @@ from starlette.types import Receive, Scope, Send
 from app.api import errors
 from app.api.middleware import RequestMiddleware
 from app.api.openapi import DocumentedApp
-from app.api.routes import all_routers, health
+from app.api.routes import all_routers, health, pages
 from app.generation.chat.template_flag import read_template_flag
 from app.observability.metrics import Metrics
 from app.sandbox.client import Sandbox
@@ -122,7 +122,7 @@ class Server:
         return app
 
     def _startup_app(self) -> FastAPI:
-        """Return the app that serves during start-up: it has health checks, and 503 otherwise."""
+        """Return the app that serves during start-up: health checks, pages, and 503 otherwise."""
 
         async def refuse(scope: Scope, receive: Receive, send: Send) -> None:
             refusal = self.lifecycle.refusal()
@@ -131,6 +131,7 @@ class Server:
 
         app = self._bare_app(openapi_url=None)
         app.include_router(health.router)
+        app.include_router(pages.router)
         app.mount("/", refuse)
         return app
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 from adapters.sources.folders import printable
 from app.observability.usage import Usage
-from app.serving.registry import RegistryEntry
+from app.serving.entry import RegistryEntry
 from app.serving.service import Service
 from engines.protocol import Resident
 

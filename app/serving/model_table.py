@@ -14,9 +14,9 @@ from typing import Any, Generic, TypeVar
 
 from adapters.sources.folders import printable
 from app.observability.metrics import TIERS
+from app.serving.entry import RegistryEntry
 from app.serving.model_row import ModelRow, describe_model, status_of
 from app.serving.names import MAX_NAME
-from app.serving.registry import RegistryEntry
 from app.serving.service import Service
 from app.serving.survey import Survey
 from engines.protocol import Resident

@@ -37,7 +37,12 @@ async def submit(
     The run is yielded once its first tokens are in, so every refusal comes before a response
     begins. `on_admitted` receives the ticket as soon as there is one.
     """
-    adapter = await service.registry.resolve(head.model, head.lora)
+    try:
+        adapter = await service.registry.resolve(head.model, head.lora)
+    except ApiError as error:
+        if error.code == "invalid_adapter":
+            service.admission.count_unusable(head)
+        raise
     name = adapter.name if adapter else service.registry.base_name
     ticket = service.admission.admit(
         name, arrived=arrived, adapter=adapter is not None, choices=head.choices
@@ -58,6 +63,7 @@ async def submit(
                     await service.registry.refresh(name)
                     adapter = await service.registry.resolve(head.model, head.lora)
             assert run
+            ticket.on_prompt(run.prompt_tokens)
             yield run
     except AdapterUnavailableError:
         outcome = "error"

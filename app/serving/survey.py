@@ -9,7 +9,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from adapters.errors import AdapterUnavailableError
-from app.serving.registry import Registry, RegistryEntry
+from app.serving.entry import RegistryEntry
+from app.serving.registry import Registry
 from app.serving.watcher import SURVEY, WATCH_SECONDS
 
 PATIENCE_SECONDS = 1.0

@@ -10,8 +10,8 @@ import pytest
 from app.cli.serve import make_engine
 from app.server import Server
 from app.serving.diagnosis import describe_activity, find_limits
+from app.serving.entry import RegistryEntry
 from app.serving.model_table import PAGE_ROWS, VIEWS_KEPT, ModelTable, View
-from app.serving.registry import RegistryEntry
 from app.settings import Settings
 from engines.protocol import StepStats
 from tests.app.observability.support import add_many
