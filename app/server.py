@@ -87,7 +87,7 @@ class Server:
         self._registry = registry = Registry(settings, engine, tokenizer)
         self._cleanup.push_async_callback(registry.close)
         await registry.start()
-        admission = Admission(settings, self._metrics, self.lifecycle)
+        admission = Admission(settings, self._metrics, self.lifecycle, engine.info.max_num_seqs)
         app.state.service = service = Service(
             settings,
             engine,

@@ -121,7 +121,7 @@ class Settings(BaseSettings):
         None, "Batching", "SIZE", "Size of the KV cache. Default: from the free memory.", gt=0
     )
     max_queue: int = _flag(
-        2048, "Batching", "N", "Most requests awaiting their first token; more get 429.", gt=0
+        2048, "Batching", "N", "Most requests that wait for the engine; more get 429.", gt=0
     )
     max_queue_per_adapter: int | None = _flag(
         None, "Batching", "N", "The same for one adapter. Default: half of --max-queue.", gt=0

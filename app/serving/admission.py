@@ -1,7 +1,8 @@
 """This module enforces the queue's limits, and times each request from admission to its end.
 
-A request is queued until its first token. The count is kept here and not by the engine, so that it
-is exact within a burst and means the same on every engine.
+A request is queued until its first token. A full engine starts newcomers by pausing others, so the
+requests that it has no room to run at once count as waiting too. The counts are kept here and not
+by the engine, so that they are exact within a burst and mean the same on every engine.
 """
 
 import time
@@ -100,7 +101,10 @@ class Ticket:
 class Admission:
     """Admission refuses a request if the whole queue, or its adapter's share of it, is full."""
 
-    def __init__(self, settings: Settings, metrics: Metrics, lifecycle: Lifecycle) -> None:
+    def __init__(
+        self, settings: Settings, metrics: Metrics, lifecycle: Lifecycle, max_running: int
+    ) -> None:
+        """`max_running` is the most requests that the engine can have in one pass."""
         self.max_queue = settings.max_queue
         self.max_queue_per_adapter = settings.max_queue_per_adapter or (self.max_queue + 1) // 2
         self.queue: dict[Ticket, None] = {}
@@ -113,12 +117,18 @@ class Admission:
         self.active_at = 0.0
         """This is the `time.perf_counter()` at which a token last came, or an idle spell ended."""
         self._base_name = settings.served_model_name or settings.model
+        self._max_running = max_running
         self._metrics = metrics
         self._lifecycle = lifecycle
 
     @property
     def queued(self) -> int:
         return len(self.queue)
+
+    @property
+    def waiting(self) -> int:
+        """Return how many requests wait, for their first token or for their turn."""
+        return max(self.queued, self.in_flight - self._max_running)
 
     def admit(self, model: str, *, arrived: float, adapter: bool, choices: int = 1) -> Ticket:
         """Take a place in the queue, or raise a 429 or 503.
@@ -130,9 +140,11 @@ class Admission:
         if self._lifecycle.state == "failed" and (failure := self._lifecycle.refusal()):
             self._metrics.count_request(model, "error")
             raise failure
-        if self.queued >= self.max_queue:
-            raise self._refuse(model, "queue", f"The queue is full: {self.queued} waiting")
-        if adapter and (waiting := self.queued_by_adapter[model]) >= self.max_queue_per_adapter:
+        if self.waiting >= self.max_queue:
+            raise self._refuse(model, "queue", f"The queue is full: {self.waiting} waiting")
+        paused = self.in_flight_by_model[model] - self._max_running
+        waiting = max(self.queued_by_adapter[model], paused)
+        if adapter and waiting >= self.max_queue_per_adapter:
             cause = f"The queue for {model!r} is full: {waiting} waiting"
             raise self._refuse(model, "adapter_queue", cause)
 

@@ -36,7 +36,7 @@ async def data(request: Request) -> Response:
         "activity": activity,
         "limits": find_limits(service, tiers["device"]["count"]),
         "limit_names": {reason: remedy.limit for reason, remedy in REMEDIES.items()},
-        "queued": admission.queued,
+        "queued": admission.waiting,
         "in_flight": admission.in_flight,
         "max_queue": admission.max_queue,
         "passes": {

@@ -3,12 +3,14 @@ import socket
 import time
 from concurrent.futures import as_completed
 from contextlib import closing
+from functools import partial
 from http.client import HTTPConnection
 from itertools import islice
 from types import SimpleNamespace
 
 import pytest
 
+from app.errors import ApiError
 from app.observability.metrics import Metrics
 from app.serving.admission import Admission
 from app.serving.lifecycle import Lifecycle
@@ -96,7 +98,7 @@ def test_time_per_token_is_that_of_one_choice_however_deltas_are_batched(monkeyp
         "app.serving.admission.time", SimpleNamespace(perf_counter=lambda: clock.now)
     )
     metrics = Metrics("base")
-    admission = Admission(Settings(model="base"), metrics, Lifecycle())
+    admission = Admission(Settings(model="base"), metrics, Lifecycle(), 8)
     ticket = admission.admit("red", arrived=0.0, adapter=True, choices=4)
     for clock.now, tokens in [(5.0, 4), (6.0, 4), (9.0, 12)]:
         ticket.on_tokens(tokens)
@@ -111,7 +113,7 @@ def test_time_per_token_is_that_of_one_choice_however_deltas_are_batched(monkeyp
 
 def test_a_client_that_gives_up_counts_in_its_models_wait():
     metrics = Metrics("base")
-    admission = Admission(Settings(model="base"), metrics, Lifecycle())
+    admission = Admission(Settings(model="base"), metrics, Lifecycle(), 8)
     admission.admit("red", arrived=time.perf_counter() - 30, adapter=True).finish("cancelled")
     assert metrics.usage.of("red").longest_wait >= 30
     assert metrics.registry.get_sample_value("loraplex_wait_seconds_sum", {"model": "red"}) >= 30
@@ -120,8 +122,23 @@ def test_a_client_that_gives_up_counts_in_its_models_wait():
 
 def test_a_prompt_is_counted_once():
     metrics = Metrics("base")
-    admission = Admission(Settings(model="base"), metrics, Lifecycle())
+    admission = Admission(Settings(model="base"), metrics, Lifecycle(), 8)
     ticket = admission.admit("base", arrived=0.0, adapter=False)
     ticket.on_prompt(7)
     ticket.finish("ok", prompt_tokens=7)
     assert metrics.usage.of("base").prompt_tokens == 7
+
+
+@pytest.mark.parametrize(
+    ("model", "admitted", "flag"), [("base", 14, ""), ("red", 11, "-per-adapter")]
+)
+def test_requests_that_began_by_pausing_others_still_fill_the_queue(model, admitted, flag):
+    admission = Admission(Settings(model="base", max_queue=6), Metrics("base"), Lifecycle(), 8)
+    admit = partial(admission.admit, model, arrived=0.0, adapter=model != "base")
+    for _ in range(admitted):
+        ticket = admit()
+        ticket.on_tokens(1)
+    with pytest.raises(ApiError, match=rf"\(--max-queue{flag}\)"):
+        admit()
+    ticket.finish("ok")
+    assert admit().outcome is None
