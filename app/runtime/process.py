@@ -20,9 +20,9 @@ import uvloop
 from adapters.errors import LoraplexError
 from app.runtime.acceptor import Acceptor, raise_file_limit
 from app.runtime.connection import Connection, Owner
-from app.runtime.heap import trim_periodically
 from app.runtime.summary import summarize
 from app.server import Server
+from engines.heap import trim_heap
 from engines.protocol import Engine
 
 FAILURE_NOTICE = 2.0
@@ -31,6 +31,7 @@ CLOSE_TIMEOUT = 30.0
 """The engine has this many seconds to close."""
 EXIT_GRACE = 2.0
 """The interpreter has this many seconds to exit before threads stuck in I/O are abandoned."""
+_TRIM_SECONDS = 5
 
 log = logging.getLogger("loraplex")
 
@@ -101,7 +102,7 @@ class _Process:
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
         http = HttpServer(self._server, self._listener, self._server.settings.keep_alive)
         listening = asyncio.create_task(http.serve())
-        trimming = asyncio.create_task(trim_periodically())
+        trimming = asyncio.create_task(_trim_periodically())
         status = 1
         try:
             status = await self._serve()
@@ -185,6 +186,12 @@ def _bind(host: str, port: int) -> socket.socket:
         else:
             problem = f"{error.strerror}. Check --host and --port."
         raise LoraplexError(f"Cannot listen on {host}:{port}: {problem}") from None
+
+
+async def _trim_periodically() -> None:
+    while True:
+        await asyncio.sleep(_TRIM_SECONDS)
+        await asyncio.to_thread(trim_heap)
 
 
 def _report(error: LoraplexError) -> None:

@@ -29,10 +29,10 @@ def _is_awaited(descriptor):
 
 
 @contextmanager
-def no_descriptors(pid=0):
+def no_descriptors(pid=0, limit=0):
     """The process keeps the files that it has open, and can open no more."""
     soft, hard = resource.prlimit(pid, resource.RLIMIT_NOFILE)
-    resource.prlimit(pid, resource.RLIMIT_NOFILE, (0, hard))
+    resource.prlimit(pid, resource.RLIMIT_NOFILE, (limit, hard))
     try:
         yield
     finally:

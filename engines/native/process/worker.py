@@ -2,12 +2,14 @@
 
 import ctypes
 import gc
+import math
 import os
 import queue
 import signal
 import socket
 import sys
 import threading
+import time
 import traceback
 import warnings
 from functools import partial
@@ -16,6 +18,7 @@ from typing import NoReturn
 import msgspec
 
 from adapters.errors import LoraplexError
+from engines.heap import trim_heap
 from engines.native.process.messages import HEADER_BYTES, CheckConfig, Frame, Message, Start, encode
 from engines.protocol import Progress
 
@@ -24,6 +27,8 @@ Inbox = queue.SimpleQueue[Message | None]
 
 _PR_SET_PDEATHSIG = 1
 _POLL_SECONDS = 0.0005
+_TRIM_AFTER_SECONDS = 2.0
+"""An engine that has been idle for this long gives freed memory back to the system."""
 
 
 def listen(channel: socket.socket, inbox: Inbox) -> NoReturn:
@@ -64,7 +69,7 @@ def serve(channel: socket.socket, inbox: Inbox) -> NoReturn:
         gc.collect()
         gc.freeze()
         channel.sendall(encode(Frame(ready=info)))
-        busy = False
+        busy, trim_at = False, math.inf
         while True:
             wait = heartbeat
             if busy:
@@ -81,6 +86,12 @@ def serve(channel: socket.socket, inbox: Inbox) -> NoReturn:
                 pass
             busy = core.step()
             channel.sendall(encode(core.take_frame()))
+            if busy:
+                trim_at = time.monotonic() + _TRIM_AFTER_SECONDS
+            elif time.monotonic() > trim_at:
+                gc.collect()
+                trim_heap()
+                trim_at = math.inf
 
 
 def main() -> NoReturn:

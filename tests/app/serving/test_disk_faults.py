@@ -58,6 +58,8 @@ def test_two_reads_that_never_return_fail_alone(live, root, versions, oracles, w
         assert [cards(live)[name]["status"] for name in hung] == ["unread", "unread"]
     assert "--adapter-read-timeout" in live.log
     for name, oracle in zip(hung, oracles, strict=False):
+        # The version is refused until its hung read has returned, a moment after the lease ends.
+        eventually(lambda name=name: ask(live, name).status_code == 200)
         check(ask(live, name), oracle)
 
 
@@ -79,7 +81,8 @@ def test_a_front_end_without_descriptors_forgets_and_blames_nothing(live, root, 
     warm, cold = put(versions[0], root / "warm").name, put(versions[1], root / "cold").name
     check(ask(live, warm), oracles[0])
     names = eventually(lambda: cold in (listed := models(live)) and listed)
-    with no_descriptors(live.process.pid):
+    # The acceptor believes that there is room, as when files and not sockets have used it up.
+    with no_descriptors(live.process.pid, limit=4):
         check_unavailable(ask(live, cold), "Too many open files")
         check_unavailable(admin(live, "load", cold, cold), "Too many open files")
         check(ask(live, warm), oracles[0])

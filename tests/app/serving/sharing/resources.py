@@ -14,12 +14,7 @@ class Resources(NamedTuple):
 
     @classmethod
     def of(cls, server):
-        root, rows = psutil.Process(server.process.pid), []
-        for process in [root, *root.children(recursive=True)]:
-            with suppress(psutil.NoSuchProcess, psutil.AccessDenied):  # It has just ended.
-                memory = process.memory_info().rss // 2**20
-                rows.append((memory, process.num_threads(), 1, process.num_fds()))
-        return cls(*map(sum, zip(*rows, strict=True)))
+        return cls(*map(sum, zip(*by_process(server), strict=True)))
 
     def excesses(self, before, allowance):
         """Describe each figure that has grown by more than its allowance."""
@@ -28,3 +23,16 @@ class Resources(NamedTuple):
             for name, now, then, allowed in zip(self._fields, self, before, allowance, strict=True)
             if now > then + allowed
         ]
+
+
+def by_process(server):
+    root, rows = psutil.Process(server.process.pid), []
+    for process in [root, *root.children(recursive=True)]:
+        with suppress(psutil.NoSuchProcess, psutil.AccessDenied):  # It has just ended.
+            memory = process.memory_info().rss // 2**20
+            rows.append(Resources(memory, process.num_threads(), 1, process.num_fds()))
+    return rows
+
+
+def mebibytes_by_process(server):
+    return [row.mebibytes for row in by_process(server)]

@@ -9,7 +9,7 @@ import aiohttp
 
 from tests.app.serving.sharing import adapter_cases, connection_cases, request_cases
 from tests.app.serving.sharing.ordinary import Ordinary
-from tests.app.serving.sharing.resources import Resources
+from tests.app.serving.sharing.resources import Resources, mebibytes_by_process
 from tests.app.serving.sharing.target import FILE_LIMIT, FLAGS, PATIENCE, Target, write_files
 from tests.app.support import is_idle
 from tests.support.server import Server
@@ -22,8 +22,8 @@ PEAK_MIB = 1536
 """The soak stops at once if the server grows by this much, before the machine runs out."""
 SINCE_START = Resources(mebibytes=256, threads=16, processes=0, descriptors=4)
 """Thread pools start their threads on demand, and allocators keep some of what was freed."""
-SINCE_FIRST_ROUND = Resources(mebibytes=96, threads=6, processes=0, descriptors=0)
-"""After every case has run once, little of that is left to happen. More growth is a leak."""
+SINCE_FIRST_ROUND = Resources(mebibytes=144, threads=6, processes=0, descriptors=0)
+"""After one round, little is left to grow but the cache of grammars, which fills at about 60 MiB."""
 
 
 async def poll(target, path):
@@ -52,7 +52,7 @@ class Soak:
         await self.ordinary.learn_answers(self.target)
         await dashboard_data(self.target)
         start = Resources.of(self.target.server)
-        print(f"At the start: {start}")
+        print(f"At the start: {start}; MiB by process: {mebibytes_by_process(self.target.server)}")
         async with asyncio.TaskGroup() as tasks:
             watching = tasks.create_task(self.watch(start))
             await self.load(0)
@@ -107,7 +107,7 @@ class Soak:
             now = Resources.of(server)
             left += [text for before, allowed in bounds for text in now.excesses(before, allowed)]
             if not left or time.monotonic() > deadline:
-                print(f"{moment}: {now}")
+                print(f"{moment}: {now}; MiB by process: {mebibytes_by_process(server)}")
                 self.faults.update(f"{moment}, {text}" for text in left)
                 return now
 
