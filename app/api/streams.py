@@ -184,7 +184,7 @@ def _is_heavy(run: Run, deltas: list[ChoiceDelta]) -> bool:
         entries += (len(delta.tokens) + len(delta.prompt_logprobs)) * per_token
         if delta.first:
             # A first delta may repeat its prompt, as text or ids, which is far less work.
-            entries += len(request.prompts[run.prompt_index(delta.index)]) // 32
+            entries += len(run.job.prompts[run.prompt_index(delta.index)]) // 32
     return entries > _INLINE_ENTRIES
 
 

@@ -15,7 +15,7 @@ class Choice:
 
     def __init__(self, job: GenerationJob, index: int, tokenizer: Tokenizer) -> None:
         request = job.request
-        prompt = request.prompts[index // len(request.seeds)]
+        prompt = job.prompts[index // len(request.seeds)]
         self.finished = False
         self._index = index
         self._detokenizer = Detokenizer(

@@ -2,7 +2,9 @@
 
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+
+from msgspec import structs
 
 from engines.protocol import FinishReason, Logprobs, Request
 
@@ -23,6 +25,8 @@ class GenerationJob:
     """A job is the engine's request, with the rules for turning its tokens into text."""
 
     request: Request
+    prompts: Sequence[Sequence[int]]
+    """These are the request's prompts as arrays, which the garbage collector does not walk."""
     stop: tuple[str, ...] = ()
     keep_stop: bool = False
     """If this is true, the text includes the stop string or stop token that ends a choice."""
@@ -30,6 +34,10 @@ class GenerationJob:
     """These tokens add no text."""
     continues_prompt: bool = True
     """This is false for a chat reply, which is decoded as a text of its own."""
+
+    def submitted(self) -> "GenerationJob":
+        """Return the job without the request's lists of tokens, which only the engine needs."""
+        return replace(self, request=structs.replace(self.request, prompts=()))
 
 
 @dataclass(slots=True)

@@ -1,5 +1,6 @@
 """This module builds a job from a request's parameters, and refuses what the engine cannot do."""
 
+from array import array
 from collections.abc import Iterator, Sequence
 from functools import cache
 
@@ -133,6 +134,7 @@ def build_job(
     )
     return GenerationJob(
         request,
+        [array("i", prompt) for prompt in tokens],
         stop=params.stop,
         keep_stop=params.include_stop_str_in_output,
         hidden=tokenizer.special_ids if params.skip_special_tokens else frozenset(),

@@ -28,7 +28,7 @@ class Run:
     ) -> None:
         self.job = job
         self.model = model
-        self.prompt_tokens = sum(map(len, job.request.prompts))
+        self.prompt_tokens = sum(map(len, job.prompts))
         self.completion_tokens = 0
         self.done = False
         self._generation = generation
@@ -36,7 +36,7 @@ class Run:
         self._backlog: list[Delta] = []
         self._on_tokens = on_tokens
         self._replayable = "seed" not in info.unsupported
-        self._open = len(job.request.prompts) * len(job.request.seeds)
+        self._open = len(job.prompts) * len(job.request.seeds)
         self._choices = [Choice(job, index, tokenizer) for index in range(self._open)]
         self._changed: dict[Choice, None] = {}
         """These choices have output that has not been taken, in the order that it came."""

@@ -103,6 +103,7 @@ async def _attempt(
     if grammar := job.request.sampling.guide:
         await service.sandbox.check(grammar)
     generation = held.enter_context(closing(service.engine.generate(job.request)))
+    job = job.submitted()
     run = Run(service.tokenizer, service.engine.info, job, name, generation, on_tokens)
     await run.begin()
     return run

@@ -180,7 +180,7 @@ class _Chat:
 
     def _prompt_ids(self, run: Run) -> Json:
         wanted = self._body.return_token_ids
-        return {"prompt_token_ids": run.job.request.prompts[0]} if wanted else {}
+        return {"prompt_token_ids": list(run.job.prompts[0])} if wanted else {}
 
 
 def _call(part: CallPart) -> Json:

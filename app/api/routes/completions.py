@@ -155,7 +155,7 @@ class _Completion:
             if body.echo:
                 choice["text"] = self._echoes[prompt].text + delta.text
             if body.return_token_ids:
-                choice["prompt_token_ids"] = run.job.request.prompts[prompt]
+                choice["prompt_token_ids"] = list(run.job.prompts[prompt])
         return choice
 
     def _logprobs(self, run: Run, delta: ChoiceDelta) -> Json:
@@ -169,7 +169,7 @@ class _Completion:
             echo = self._echoes[prompt]
             offsets = (len(echo.text) + offset for offset in delta.offsets)
             if delta.first:
-                tokens = chain(run.job.request.prompts[prompt], tokens)
+                tokens = chain(run.job.prompts[prompt], tokens)
                 offsets = chain(echo.offsets, offsets)
                 # The prompt's first token has no log-probability, because nothing precedes it.
                 echoed = (finite(score.logprob) for score in delta.prompt_logprobs)
@@ -188,7 +188,7 @@ class _Completion:
             yield from self._shared_tops[prompt]
             return
         written = []
-        following = run.job.request.prompts[prompt][1:]
+        following = run.job.prompts[prompt][1:]
         for token, score in zip(following, delta.prompt_logprobs, strict=True):
             top = msgspec.Raw(encode(self._top(token, score)))
             yield top

@@ -23,7 +23,7 @@ PEAK_MIB = 1536
 SINCE_START = Resources(mebibytes=256, threads=16, processes=0, descriptors=4)
 """Thread pools start their threads on demand, and allocators keep some of what was freed."""
 SINCE_FIRST_ROUND = Resources(mebibytes=144, threads=6, processes=0, descriptors=0)
-"""After one round, little is left to grow but the cache of grammars, which fills at about 60 MiB."""
+"""After one round, little is left to grow but the cache of grammars, which holds about 60 MiB."""
 
 
 async def poll(target, path):
