@@ -153,6 +153,7 @@ def engine_config(
         eos_token_ids=tokenizer.eos_token_ids,
         unknown_token_ids=tokenizer.unknown_token_ids,
         options=settings.engine_options,
+        expects_adapters=bool(settings.adapters or settings.adapter or settings.admin_key),
         **settings.model_dump(include=shared),
     )
 

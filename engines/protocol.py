@@ -77,6 +77,8 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     """The local folder of the tokenizer, if that is not the model's folder."""
     adapter_read_timeout: float = 60.0
     """A read that takes longer fails its requests with `AdapterUnavailableError`."""
+    expects_adapters: bool = True
+    """This is False if no flag offers adapters. The KV cache may then have most of their memory."""
 
 
 class EngineInfo(Struct, frozen=True, kw_only=True):

@@ -171,7 +171,7 @@ class NativeEngine:
         if not self._mailboxes and not self._loads:
             return True
         stepped = any(isinstance(event, StepStats) for event in frame.events)
-        return stepped or frame.reading or bool(frame.loaded or frame.refused)
+        return stepped or frame.preparing or bool(frame.loaded or frame.refused)
 
     async def _watch(self) -> None:
         """Fail if the engine makes no progress for --stall-timeout.

@@ -78,7 +78,9 @@ def split_memory(
     pages_each = math.ceil(length / page_size)
     adapters, kv = config.adapter_memory, config.kv_cache_memory
     if adapters is None:
-        adapters = min(spare // 4, max(spare - (kv or 0), 0))
+        # A program that embeds the server can still load an adapter that no flag has named.
+        part = 4 if config.expects_adapters else 64
+        adapters = min(spare // part, max(spare - (kv or 0), 0))
     if kv is None:
         kv = min(max(spare - adapters, 0), sequences * pages_each * page_bytes)
         if not gpu:  # Most of a shared machine is left alone.

@@ -109,8 +109,8 @@ class Frame(Struct, omit_defaults=True):
     residents: dict[str, Resident | None] = {}
     """The adapters whose place changed. None means that the adapter has left memory."""
     load: Load | None = None
-    reading: bool = False
-    """True while an adapter is being read. A read has its own deadline, so it is no stall."""
+    preparing: bool = False
+    """True while an adapter is read or a grammar compiled. Those have deadlines of their own."""
     config_checked: bool = False
     ready: EngineInfo | None = None
     fatal: str | None = None

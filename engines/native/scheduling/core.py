@@ -143,7 +143,7 @@ class EngineCore:
             adapters.device.lru.used,
             adapters.host.lru.used,
         )
-        frame.reading = bool(adapters.reads.running)
+        frame.preparing = bool(adapters.reads.running or self._compiling)
         return frame
 
     def _submit(self, command: messages.Submit) -> None:
