@@ -138,7 +138,7 @@ def test_every_field_of_the_engines_config_is_fed():
     assert (config.model, config.kv_cache_memory) == ("/model", 1024)
     assert config.options == {"a.b": 1, "c": "text", "d": {"e": "f=g"}}
     unfed = set(EngineConfig.__struct_fields__) - set(Settings.model_fields)
-    assert unfed == {"eos_token_ids", "unknown_token_ids", "options"}
+    assert unfed == {"eos_token_ids", "unknown_token_ids", "options", "expects_adapters"}
 
 
 def test_every_flag_is_in_the_help_and_in_the_manual():
