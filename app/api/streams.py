@@ -14,10 +14,10 @@ from starlette.types import Receive, Scope, Send
 
 from adapters.errors import LoraplexError
 from adapters.identity import AdapterRef
-from app.api import limits
 from app.api.errors import CLIENT_CLOSED, as_api_error, error_body
 from app.api.json_output import encode, fragments, pieces
 from app.api.schemas.base import Json
+from app.api.sender import Sender
 from app.api.state import service_of
 from app.generation.job import ChoiceDelta, GenerationJob, RequestHead
 from app.generation.run import Run
@@ -30,8 +30,6 @@ logger = logging.getLogger(__name__)
 _INLINE_ENTRIES = 4096
 _BUFFERED_BYTES = 16 * 2**20
 """An answer up to this size has a Content-Length. A larger one is sent while it is written."""
-_LAG_SECONDS = 0.05
-"""A stream whose events take longer than this to send is lagging behind the engine."""
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -74,9 +72,10 @@ class Reply(Response):
         timeout = asyncio.timeout(None)
         try:
             async with timeout:
-                watcher = asyncio.create_task(_expire_on_disconnect(receive, timeout))
+                sender = Sender(send, timeout)
+                watcher = asyncio.create_task(sender.watch_disconnect(receive))
                 try:
-                    await answer(Request(scope, receive), send, timeout)
+                    await answer(Request(scope, receive), sender)
                 finally:
                     watcher.cancel()
         except TimeoutError:
@@ -85,13 +84,15 @@ class Reply(Response):
             if not self._begun:
                 await Response(status_code=CLIENT_CLOSED)(scope, receive, send)
 
-    async def _send_whole(self, request: Request, send: Send, timeout: asyncio.Timeout) -> None:
+    async def _send_whole(self, request: Request, sender: Sender) -> None:
         async with self._submit(request) as run:
             choices = await run.whole()
         build = partial(self._endpoint.whole, run, choices)
         if not _is_heavy(run, choices):
+            response = json_response(build())
             self._begun = True
-            return await json_response(build())(request.scope, request.receive, send)
+            await sender.start(response.raw_headers)
+            return await sender.write(bytes(response.body), more=False)
         unwritten = pieces(fragments(await offload(build)))
         written, size = deque[bytes](), 0
         while size <= _BUFFERED_BYTES and (piece := await _next_piece(unwritten)):
@@ -101,31 +102,27 @@ class Reply(Response):
         if size <= _BUFFERED_BYTES:
             headers.append((b"content-length", b"%d" % size))
         self._begun = True
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await sender.start(headers)
         while piece := written.popleft() if written else await _next_piece(unwritten):
-            await _send_body(send, timeout, piece)
-        await _send_body(send, timeout, b"", more=False)
+            await sender.write(piece)
+        await sender.write(b"", more=False)
 
-    async def _send_events(self, request: Request, send: Send, timeout: asyncio.Timeout) -> None:
-        call_later = asyncio.get_running_loop().call_later
+    async def _send_events(self, request: Request, sender: Sender) -> None:
         last = b""
         try:
             async with self._submit(request) as run:
                 self._begun = True
                 # The list is copied because middleware adds to it.
                 headers = list(_STREAM_HEADERS)
-                await send({"type": "http.response.start", "status": 200, "headers": headers})
+                await sender.start(headers)
+                sender.on_lag = run.read_ahead
                 while not run.done:
                     deltas = await run.next_deltas()
                     if run.done and not _is_heavy(run, deltas):
                         # These go out with the end of the stream, once the request is recorded.
                         last = _frames(self._endpoint.events(run, deltas))
                         break
-                    lagging = call_later(_LAG_SECONDS, run.read_ahead)
-                    try:
-                        await self._send_deltas(send, timeout, run, deltas)
-                    finally:
-                        lagging.cancel()
+                    await self._send_deltas(sender, run, deltas)
         except Exception as error:
             if not self._begun:
                 raise
@@ -133,17 +130,18 @@ class Reply(Response):
                 logger.exception("A stream failed")
             # The error is sent as an event, because SDKs take a silent close for success.
             last = _frames([error_body(as_api_error(error))])
-        await _send_body(send, timeout, last + self._endpoint.end_of_stream, more=False)
+        sender.on_lag = None
+        await sender.write(last + self._endpoint.end_of_stream, more=False)
 
-    async def _send_deltas(
-        self, send: Send, timeout: asyncio.Timeout, run: Run, deltas: list[ChoiceDelta]
-    ) -> None:
+    async def _send_deltas(self, sender: Sender, run: Run, deltas: list[ChoiceDelta]) -> None:
         build = partial(self._endpoint.events, run, deltas)
         if not _is_heavy(run, deltas):
-            return await _send_body(send, timeout, _frames(build()))
+            return await sender.write(_frames(build()))
+        # Writing these takes long, however fast the client reads.
+        run.read_ahead()
         unwritten = pieces(_frame_fragments(await offload(build)))
         while piece := await _next_piece(unwritten):
-            await _send_body(send, timeout, piece)
+            await sender.write(piece)
 
     def _submit(self, request: Request) -> AbstractAsyncContextManager[Run]:
         def keep_ticket(ticket: Ticket) -> None:
@@ -191,22 +189,3 @@ def _is_heavy(run: Run, deltas: list[ChoiceDelta]) -> bool:
 async def _next_piece(unwritten: Iterator[bytes]) -> bytes:
     """Write the next piece of a large answer. It is empty after the last one."""
     return await offload_piece(lambda: next(unwritten, b""))
-
-
-async def _send_body(send: Send, timeout: asyncio.Timeout, body: bytes, more: bool = True) -> None:
-    # `send` waits only while the socket is full.
-    _reschedule(timeout, asyncio.get_running_loop().time() + limits.STALLED_READER_SECONDS)
-    await send({"type": "http.response.body", "body": body, "more_body": more})
-    _reschedule(timeout, None)
-
-
-async def _expire_on_disconnect(receive: Receive, timeout: asyncio.Timeout) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-    _reschedule(timeout, 0)
-
-
-def _reschedule(timeout: asyncio.Timeout, deadline: float | None) -> None:
-    """Reschedule the timeout, unless it has expired or is 0, which means that the client left."""
-    if timeout.when() != 0 and not timeout.expired():
-        timeout.reschedule(deadline)

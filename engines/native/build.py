@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from concurrent.futures import wait
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -113,6 +114,8 @@ def _build(setup: Setup, progress: Report, wake: Wake) -> tuple[EngineCore, Engi
     model = setup.model
     decoder, proof = _make_decoder(setup, loaded, budgets)
     del loaded
+    compiler = GrammarCompiler(config, model.spec.vocab)
+    vocabulary = compiler.prepare()
 
     weights = decoder.weights
     pages = max(budgets.pages, PROOF_PAGES)
@@ -129,7 +132,7 @@ def _build(setup: Setup, progress: Report, wake: Wake) -> tuple[EngineCore, Engi
             time.sleep(0.001)
         proof.check(runner, placed)
         store.free(placed)
-    compiler = GrammarCompiler(config, model.spec.vocab)
+    wait([vocabulary])
 
     def new_core() -> EngineCore:
         pool = PagePool(budgets.pages, budgets.page_size)

@@ -5,6 +5,7 @@ import threading
 import time
 from collections import OrderedDict
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -67,6 +68,22 @@ class GrammarCompiler:
         waiter.add_done_callback(partial(self._forget, key))
         return waiter
 
+    def prepare(self) -> Future[None]:
+        """Start building the vocabulary. That holds the GIL for long, so do it before any step."""
+
+        def build() -> None:
+            # A request with a grammar tries again, and gets the reason.
+            with suppress(InvalidRequestError):
+                self._load_vocabulary()
+
+        return self._large_threads.submit(build)
+
+    def _load_vocabulary(self) -> Vocabulary:
+        with self._vocabulary_lock:
+            if self._vocabulary is None:
+                self._vocabulary = Vocabulary(grammar_tokenizer(self._config, self._vocab))
+            return self._vocabulary
+
     def _forget(self, key: bytes, waiter: Future[GrammarState]) -> None:
         """Drop a waiter. A compilation that nobody waits for does not start."""
         with self._lock:
@@ -87,11 +104,9 @@ class GrammarCompiler:
 
     def _compile(self, grammar: Grammar) -> _Compiled:
         try:
-            with self._vocabulary_lock:
-                if self._vocabulary is None:
-                    self._vocabulary = Vocabulary(grammar_tokenizer(self._config, self._vocab))
+            vocabulary = self._load_vocabulary()
             began = time.thread_time()
-            result = GrammarState(self._vocabulary, grammar)
+            result = GrammarState(vocabulary, grammar)
         except InvalidRequestError as error:
             return _Compiled(str(error), 0)
         except BaseException as error:  # A panic in llguidance's Rust is not even an `Exception`.

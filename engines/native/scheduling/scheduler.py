@@ -19,6 +19,7 @@ from engines.native.scheduling.sequence import Chunk, ScheduledBatch, Sequence, 
 
 _PARKED_IN_A_PASS = 16
 """At most this many requests are found to lack pages in one pass, which bounds its cost."""
+_UNSCORED = range(0)
 
 
 class Scheduler:
@@ -162,16 +163,26 @@ class Scheduler:
                 self._page_line.grow(sequence, batch)
         for sequence in rows:
             if sequence.page_table:
-                self._add_chunk(sequence, batch, 1)
-                if not sequence.wants_token:
-                    self._leave_decode(sequence)
+                self._add_row(sequence, batch)
+
+    def _add_row(self, sequence: Sequence, batch: ScheduledBatch) -> None:
+        start = sequence.num_computed_tokens
+        sequence.num_computed_tokens += 1
+        if sequence.num_computed_tokens // self.pool.page_size > sequence.num_cached_pages:
+            self._kv.cache_full_pages(sequence)
+        pending_row = sequence.sample_row if sequence.num_pending_tokens else None
+        sequence.num_pending_tokens += 1
+        batch.chunks.append(Chunk(sequence, start, start + 1, pending_row, _UNSCORED, [sequence]))
+        batch.tokens += 1
+        batch.sequences += 1
+        if not sequence.wants_token:
+            self._leave_decode(sequence)
 
     def _add_chunk(self, sequence: Sequence, batch: ScheduledBatch, tokens: int) -> Chunk:
-        """Add its next chunk. If the prefill ends there, the prompt's other choices fork off."""
-        start = sequence.num_computed_tokens
-        target = sequence.num_tokens + sequence.num_pending_tokens
+        """Add a chunk of its prefill. If that ends there, the prompt's other choices fork off."""
+        start, target = sequence.num_computed_tokens, sequence.num_tokens
         end = sequence.num_computed_tokens = min(target, start + tokens)
-        scored = range(0)
+        scored = _UNSCORED
         if sequence.sampling.prompt_logprobs:
             scored = range(
                 max(start, sequence.num_counted_tokens), min(end, len(sequence.prompt) - 1)
@@ -179,13 +190,12 @@ class Scheduler:
         batch.computed_prompt += sequence.count_prompt(end)
         self._kv.cache_full_pages(sequence)
 
-        pending_row = sequence.sample_row if sequence.num_pending_tokens else None
         sampled_seqs = []
         if end == target:
             sampled_seqs = [sequence, *self._kv.fork(sequence, batch)]
         for sampled in sampled_seqs:
             sampled.num_pending_tokens += 1
-        chunk = Chunk(sequence, start, end, pending_row, scored, sampled_seqs)
+        chunk = Chunk(sequence, start, end, None, scored, sampled_seqs)
         batch.chunks.append(chunk)
         batch.tokens += end - start
         batch.sequences += max(len(sampled_seqs), 1)

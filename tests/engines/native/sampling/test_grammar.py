@@ -16,6 +16,7 @@ from engines.native.sampling.grammar import GrammarCompiler
 from engines.native.sampling.grammar_masks import TOO_SLOW, GrammarMasks
 from engines.native.sampling.grammar_state import FORCED_BYTES, GrammarState, Vocabulary
 from engines.protocol import EngineConfig, InvalidRequestError
+from tests.engines.native.driver import Driver
 from tests.support.schemas import chain_of_arrays, forced_text, optional_properties
 
 VOCAB, END = 322, 2
@@ -198,3 +199,9 @@ def test_only_the_request_whose_masks_are_slow_is_ended(vocabulary, monkeypatch)
     masks = GrammarMasks()
     errors = [fill(masks, quick + slow)[1] for _ in range(3)]
     assert errors[0] == {} and errors[-1] == dict.fromkeys(slow, TOO_SLOW)
+
+
+def test_a_started_engine_never_builds_the_vocabulary_beside_its_steps(tiny_model, monkeypatch):
+    engine = Driver(tiny_model, eos_token_ids=(END,))
+    monkeypatch.delattr(compiling, "grammar_tokenizer")
+    assert engine.one([5], guide=json_grammar({"const": 7})).finish_reason == "stop"
