@@ -13,8 +13,6 @@ from app.api.json_input import parse_json
 from app.errors import ApiError
 from app.generation.threads import choose_lane, offload
 
-__all__ = ["parse_json", "read_body"]
-
 Model = TypeVar("Model", bound=BaseModel)
 
 _BUDGET = BodyBudget()

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
-from app.api.body import parse_json
+from app.api.json_input import parse_json
 from app.api.schemas.base import Json
 from app.api.schemas.chat import (
     AllowedToolsChoice,
