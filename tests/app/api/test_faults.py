@@ -5,7 +5,6 @@ import json
 import shutil
 import threading
 
-import httpx
 import msgspec
 import pytest
 
@@ -35,19 +34,6 @@ async def running(tiny_model, folder):
         yield app, await app.start()
     finally:
         await app.close()
-
-
-@pytest.fixture
-def service(running):
-    return running[1]
-
-
-@pytest.fixture
-async def http(running):
-    async with httpx.AsyncClient(
-        transport=httpx.ASGITransport(running[0]), base_url="http://test"
-    ) as c:
-        yield c
 
 
 async def serve_stream(app, body, send):

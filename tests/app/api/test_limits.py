@@ -5,7 +5,6 @@ import json
 import threading
 import tracemalloc
 
-import httpx
 import pytest
 
 from app.api import body as body_module
@@ -27,18 +26,6 @@ async def running(tiny_model):
         yield app, await app.start()
     finally:
         await app.close()
-
-
-@pytest.fixture
-def service(running):
-    return running[1]
-
-
-@pytest.fixture
-async def http(running):
-    transport = httpx.ASGITransport(running[0])
-    async with httpx.AsyncClient(transport=transport, base_url="http://test") as client:
-        yield client
 
 
 async def serve(app, path, body, send):
