@@ -78,11 +78,17 @@ class Settings(BaseSettings):
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = _flag(
         "auto", "Model", None, "auto takes the checkpoint's on a GPU, and mostly float32 on a CPU."
     )
+    quantization: Literal["fp8", "nf4"] | None = _flag(
+        None, "Model", None, "Quantise a 16-bit checkpoint while loading it."
+    )
+    kv_cache_dtype: Literal["auto", "fp8"] = _flag(
+        "auto", "Model", None, "auto is --dtype. With fp8 the KV cache holds twice the tokens."
+    )
     trust_remote_code: bool = _flag(
         False, "Model", None, "Run code that ships with the tokenizer or a TensorRT-LLM model."
     )
-    deterministic: bool = _flag(
-        False, "Model", None, "Give bit-equal results whatever shares the batch."
+    deterministic: bool | None = _flag(
+        None, "Model", None, "Bit-equal results whatever shares the batch. On wherever possible."
     )
 
     adapters: list[Path] = _flag(

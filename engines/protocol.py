@@ -64,7 +64,8 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     adapter_memory: int | None = None
     adapter_host_memory: int | None = None
     max_loras: int | None = None
-    deterministic: bool = False
+    deterministic: bool | None = None
+    """By default an engine is deterministic where it can be. With True it must be, or refuse."""
     stall_timeout: float = 120.0
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
@@ -79,6 +80,9 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     """A read that takes longer fails its requests with `AdapterUnavailableError`."""
     expects_adapters: bool = True
     """This is False if no flag offers adapters. The KV cache may then have most of their memory."""
+    quantization: Literal["fp8", "nf4"] | None = None
+    """A 16-bit checkpoint is quantised to this while it loads. A quantised one needs no value."""
+    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
 
 
 class EngineInfo(Struct, frozen=True, kw_only=True):
@@ -105,6 +109,12 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     """The decoder that the native engine runs."""
     cuda_graphs: bool | None = None
     """This is False if the model runs eagerly on a GPU, and None on a CPU."""
+    quantization: str | None = None
+    """This names the weights' format for people, as in `AWQ, 4 bits in groups of 128`."""
+    weights_expanded: bool = False
+    """This is True if quantised weights were expanded at load, as they are on a CPU."""
+    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
+    not_deterministic_because: str | None = None
 
 
 class Grammar(Struct, frozen=True):

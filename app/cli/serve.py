@@ -46,9 +46,10 @@ def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
     else:
         extra = cast(dict[str, Any], field.json_schema_extra)
         flag, text, metavar = flag_name(name), field.description, extra["metavar"]
-        if field.annotation is bool:
+        if field.annotation in (bool, bool | None):
             kind, flag = bool, f"{flag}/--no-{flag[2:]}"
-            text = f"{text} Default: {'on' if field.default else 'off'}."
+            if field.default is not None:
+                text = f"{text} Default: {'on' if field.default else 'off'}."
         elif get_origin(field.annotation) is list:
             kind, text = list[str], f"{text} Repeatable."
         elif field.default not in (None, {}):

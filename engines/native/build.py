@@ -182,15 +182,18 @@ def _make_backend(
     progress: Report,
     wake: Wake,
 ) -> tuple[Backend, HostStore]:
+    config = setup.config
+    if not setup.family:
+        config = structs.replace(config, deterministic=False)
     if setup.device.type == "cuda":
         # This import needs Triton, which a machine without a GPU may lack.
         from engines.native.backends.cuda.backend import build_backend
 
-        return build_backend(setup.config, budgets, decoder, kv_cache, trial_bytes, progress, wake)
+        return build_backend(config, budgets, decoder, kv_cache, trial_bytes, progress, wake)
     if setup.library:
         backend = cpu.kernel_backend(decoder, kv_cache, setup.library)
     else:
-        backend = cpu.reference_backend(decoder, kv_cache, setup.config.deterministic)
+        backend = cpu.reference_backend(decoder, kv_cache, config.deterministic)
     limit = SizeLimit.of(budgets.adapter_bytes, budgets.adapter_host_bytes)
     return backend, HostStore(decoder.weights, wake, limit)
 
@@ -210,6 +213,9 @@ def _describe(setup: Setup, budgets: Budgets, backend: Backend) -> EngineInfo:
     device = setup.device.type
     if device == "cuda":
         device += f" ({torch.cuda.get_device_name()})"
+    reason = backend.not_deterministic_because
+    if not setup.family:
+        reason = "the transformers decoder cannot promise it"
     return EngineInfo(
         name="native",
         device=device,
@@ -219,7 +225,8 @@ def _describe(setup: Setup, budgets: Budgets, backend: Backend) -> EngineInfo:
         max_num_seqs=budgets.max_sequences,
         max_num_batched_tokens=budgets.max_tokens,
         max_loras=setup.config.max_loras,
-        deterministic=setup.config.deterministic or setup.library is not None,
+        deterministic=reason is None,
+        not_deterministic_because=reason,
         weight_bytes=budgets.weight_bytes,
         kv_cache_bytes=budgets.kv_bytes,
         kv_cache_tokens=budgets.pages * budgets.page_size,

@@ -9,6 +9,8 @@ from engines.native.backends.reference.linear import ReferenceLinear
 from engines.native.execution.batch import Inputs, Span
 from engines.native.sampling.sampler import Sampler
 
+TURNED_OFF = "--no-deterministic is given"
+
 
 @dataclass(frozen=True)
 class Backend:
@@ -18,3 +20,5 @@ class Backend:
     linear_ops: ReferenceLinear
     """It applies the embedding and the head, which are outside the decoder."""
     cuda_graphs: bool | None = None
+    not_deterministic_because: str | None = None
+    """This is None if a row gets the same bits in every batch."""

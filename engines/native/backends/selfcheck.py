@@ -1,15 +1,13 @@
 """Checks at start-up that each kernel agrees with its PyTorch op on this device."""
 
 from array import array
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from engines.native.backends.interface import LlamaOps
-from engines.native.backends.op_calls import Argument, OpCall
-from engines.native.backends.reference.linear import matmul
+from engines.native.backends.op_calls import OpCall
 from engines.native.backends.reference.ops import ReferenceOps
 from engines.native.execution.batch import Span
 from engines.native.execution.kv_cache import KVCache
@@ -17,7 +15,7 @@ from engines.native.lora.packing import PackedAdapter, PlacedAdapter, pack
 from engines.native.lora.trial import trial_adapter
 from engines.native.sampling import sampler
 from engines.native.sampling.sampler import Sampler, SamplingBatch
-from engines.native.weights.layers import Linear, QkvProjection, Weights
+from engines.native.weights.layers import Weights
 from engines.protocol import StartupError
 
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -57,8 +55,7 @@ def check_kernels(
     reference, rows = ReferenceOps(kv_cache), sum(span.count for span in spans)
     reference_batch, batch = reference.prepare(spans), ops.prepare(spans)
     for call in calls:
-        plain_call = replace(call, arguments=tuple(map(_in_rows, call.arguments)))
-        expected = _results(plain_call, reference, reference_batch, kv_cache, rows)
+        expected = _results(call, reference, reference_batch, kv_cache, rows)
         for wanted, found in zip(expected, _results(call, ops, batch, kv_cache, rows), strict=True):
             # Rows are compared one by one, so that a wrong adapter cannot hide among right rows.
             wanted = wanted.float().flatten(1)
@@ -83,10 +80,10 @@ def check_sampler(sample: Sampler, vocab: int, device: torch.device) -> None:
 def check_bits(weights: Weights, sizes: list[int]) -> None:
     """For --deterministic, check that cuBLAS gives a row the same bits in any bucket and place."""
     for linear in {linear.kind: linear for linear in weights.linears}.values():
-        x = linear.weight.new_empty(max(sizes), linear.inputs).normal_()
-        expected = matmul(x, linear.weight, linear.bias)
+        x = weights.embedding.new_empty(max(sizes), linear.inputs).normal_()
+        expected = linear.weight.matmul(x, linear.bias)
         for rows in sizes:
-            found = matmul(x[-rows:].clone(), linear.weight, linear.bias)
+            found = linear.weight.matmul(x[-rows:].clone(), linear.bias)
             if not torch.equal(found, expected[-rows:]):
                 raise StartupError(
                     f"--deterministic cannot be honoured: on this card cuBLAS rounds a batch of "
@@ -114,13 +111,6 @@ def _results(call: OpCall, ops: object, batch: Any, kv_cache: KVCache, rows: int
     if attention:
         results.append(cache - history)
     return results
-
-
-def _in_rows(argument: Argument) -> Argument:
-    """Undo the C kernels' layout of a matrix, which PyTorch cannot multiply."""
-    if isinstance(argument, QkvProjection):
-        return replace(argument, linear=argument.linear.in_rows())
-    return argument.in_rows() if isinstance(argument, Linear) else argument
 
 
 def _disagreement(kernel: str, detail: str) -> StartupError:

@@ -4,7 +4,11 @@ from collections import defaultdict
 
 from torch import Tensor
 
+from engines.native.weights.fp8 import FP8
 from engines.native.weights.layers import Attention
+
+KVScales = dict[int, tuple[float, float]]
+"""For each layer of an FP8 cache, this gives the scale of its keys and that of its values."""
 
 
 def _layer_shapes(attentions: list[Attention]) -> dict[int, tuple[int, int]]:
@@ -20,9 +24,20 @@ class KVCache:
     """A page has the same number in every layer, though the layers can differ in shape."""
 
     def __init__(
-        self, attentions: list[Attention], like: Tensor, pages: int, page_size: int, max_length: int
+        self,
+        attentions: list[Attention],
+        like: Tensor,
+        pages: int,
+        page_size: int,
+        max_length: int,
+        fp8_scales: KVScales | None = None,
     ) -> None:
-        """`like` gives the dtype and the device, and `max_length` bounds each sequence."""
+        """`like` gives the dtype and the device, and `max_length` bounds each sequence.
+
+        With `fp8_scales` the cache holds FP8 instead. A layer that they leave out has scales of 1.
+        """
+        self.dtype = like.dtype if fp8_scales is None else FP8
+        self._scales = fp8_scales or {}
         self.attentions = attentions
         self.pages = pages
         self.page_size = page_size
@@ -36,8 +51,13 @@ class KVCache:
         self.layers: dict[int, Tensor] = {}
         """Each is [2, KV heads, slots, head_dim], with the keys before the values."""
         for (heads, head_dim), kv_layers in by_shape.items():
-            self._stacks.append(like.new_empty(len(kv_layers), 2, heads, self.slots, head_dim))
+            size = len(kv_layers), 2, heads, self.slots, head_dim
+            self._stacks.append(like.new_empty(size, dtype=self.dtype))
             self.layers.update(zip(kv_layers, self._stacks[-1], strict=True))
+
+    def scales(self, kv_layer: int) -> tuple[float, float]:
+        """Return what a layer's stored keys and values must be multiplied by."""
+        return self._scales.get(kv_layer, (1.0, 1.0))
 
     def copy_pages(self, sources: Tensor, targets: Tensor) -> None:
         for stack in self._stacks:

@@ -27,9 +27,10 @@ class ForwardContext:
 class AdaptedLinear(nn.Module):
     """The base GEMM plus each row's adapter."""
 
-    def __init__(self, linear: Linear, context: ForwardContext) -> None:
+    def __init__(self, linear: Linear, like: Tensor, context: ForwardContext) -> None:
         super().__init__()
-        self.weight, self.bias = linear.weight, linear.bias
+        # The real weight may not be a tensor. This one is empty, so that computing with it fails.
+        self.weight, self.bias = like.new_empty(0), linear.bias
         self.linear, self.context = linear, context
 
     def forward(self, x: Tensor) -> Tensor:

@@ -108,7 +108,7 @@ class TransformersDecoder:
                 weight = weight.T.contiguous()
             layer = Linear(lay_out(weight), bias, (name,), (spec.outputs,))
             replacement = (AdaptedHead if name == trace.spec.head else AdaptedLinear)(
-                layer, context
+                layer, weight, context
             )
         self._model.set_submodule(name, replacement)
         del module.weight  # The old layout is freed now, whoever still holds the module.

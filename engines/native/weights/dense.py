@@ -1,37 +1,90 @@
-"""Unquantised matrices: the layouts in which they are multiplied, and how to read them back."""
+"""Unquantised matrices, in the layouts in which the back ends multiply them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-LayOut = Callable[[Tensor], Tensor]
+from engines.native.weights.weight import ALL_ROWS, Weight
+
+LayOut = Callable[[Tensor], Weight]
 """It turns an [outputs, inputs] matrix into the layout that a back end multiplies."""
 
 
-def for_torch(weight: Tensor) -> Tensor:
+@dataclass(frozen=True, eq=False)
+class DenseWeight:
+    matrix: Tensor
+    """It is plain, or in oneDNN's blocked layout."""
+
+    @property
+    def outputs(self) -> int:
+        return self.matrix.shape[0]
+
+    @property
+    def inputs(self) -> int:
+        return self.matrix.shape[1]
+
+    @property
+    def nbytes(self) -> int:
+        return self.matrix.numel() * self.matrix.itemsize
+
+    @property
+    def kind(self) -> Hashable:
+        return "dense"
+
+    def matmul(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        if self.matrix.is_mkldnn:
+            multiply = torch.ops.mkldnn._linear_pointwise.default
+            y: Tensor = multiply(x, self.matrix, bias, "none", [], "")
+            return y
+        return F.linear(x, self.matrix, bias)
+
+    def dequantize(self, rows: slice = ALL_ROWS) -> Tensor:
+        return self.matrix.to_dense()[rows]
+
+
+@dataclass(frozen=True, eq=False)
+class PanelWeight:
+    """A matrix as the C kernels read it. They compute in float32."""
+
+    panels: Tensor  # [panels, inputs, 2, lanes]
+    outputs: int
+
+    @property
+    def inputs(self) -> int:
+        return self.panels.shape[1]
+
+    @property
+    def nbytes(self) -> int:
+        return self.panels.nbytes
+
+    @property
+    def kind(self) -> Hashable:
+        return "panels", self.panels.dtype
+
+    def matmul(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return F.linear(x, self.dequantize(), bias)
+
+    def dequantize(self, rows: slice = ALL_ROWS) -> Tensor:
+        return self.panels.permute(0, 2, 3, 1).flatten(0, 2)[: self.outputs][rows].float()
+
+
+def for_torch(matrix: Tensor) -> DenseWeight:
     """On the CPU, use oneDNN's blocked layout, which is several times faster with few rows."""
-    if weight.is_cuda or not _onednn_supports(weight.dtype):
-        return weight
-    packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, 16)
-    return packed
+    if matrix.is_cuda or not _onednn_supports(matrix.dtype):
+        return DenseWeight(matrix)
+    return DenseWeight(torch.ops.mkldnn._reorder_linear_weight(matrix, 16))
 
 
-def in_panels(weight: Tensor, lanes: int) -> Tensor:
-    """Lay out for the C kernels, as [panels, inputs, 2, lanes]. Use bfloat16 if that is exact."""
-    narrow = weight.bfloat16()
-    paired = torch.equal(narrow.float(), weight)
-    padded = F.pad(narrow if paired else weight, (0, 0, 0, -len(weight) % (2 * lanes)))
+def in_panels(matrix: Tensor, lanes: int) -> PanelWeight:
+    """Lay out for the C kernels. Use bfloat16 if that is exact."""
+    narrow = matrix.bfloat16()
+    paired = torch.equal(narrow.float(), matrix)
+    padded = F.pad(narrow if paired else matrix, (0, 0, 0, -len(matrix) % (2 * lanes)))
     panels: Tensor = padded.unflatten(0, (-1, 2, lanes)).permute(0, 3, 1, 2)
-    return panels.mT.contiguous().mT if paired else panels.contiguous()
-
-
-def read_rows(stored: Tensor, rows: slice) -> Tensor:
-    """Return these rows of the [outputs, inputs] matrix, whichever layout it is stored in."""
-    if stored.dim() == 4:
-        return stored.permute(0, 2, 3, 1).flatten(0, 2)[rows].float()
-    return stored.to_dense()[rows]
+    return PanelWeight(panels.mT.contiguous().mT if paired else panels.contiguous(), len(matrix))
 
 
 def _onednn_supports(dtype: torch.dtype) -> bool:

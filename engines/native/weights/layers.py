@@ -4,35 +4,31 @@ Pieces of one `kind` run the same kernel code, so the start-up check covers one 
 """
 
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from adapters.spec import ModelSpec
-from engines.native.weights.dense import read_rows
+from engines.native.weights.weight import Weight
 
 
 @dataclass(frozen=True, eq=False)
 class Linear:
     """One or more modules that share an input, merged along their outputs."""
 
-    weight: Tensor  # [outputs, inputs], or as dense.py lays it out
+    weight: Weight
     bias: Tensor | None
     modules: tuple[str, ...]
     widths: tuple[int, ...]
 
     @property
     def inputs(self) -> int:
-        return self.weight.shape[1]
+        return self.weight.inputs
 
     @property
     def kind(self) -> Hashable:
-        return self.inputs, self.widths, self.bias is None
-
-    def in_rows(self) -> "Linear":
-        """Return the same layer with its weight as a plain [outputs, inputs] matrix."""
-        return replace(self, weight=read_rows(self.weight, slice(sum(self.widths))))
+        return self.inputs, self.widths, self.bias is None, self.weight.kind
 
 
 @dataclass(frozen=True)
@@ -152,13 +148,13 @@ class Weights:
         return [layer for layer in layers if isinstance(layer, Linear) and layer is not self.head]
 
     def weight(self, module: str) -> Tensor:
-        """Return one module's weight. A linear module's is always [outputs, inputs]."""
+        """Return one module's weight. A linear module's is a plain [outputs, inputs] matrix."""
         if module == self.spec.embedding:
             return self.embedding
         layer = self._layers[module]
         if isinstance(layer, Norm):
             return layer.weight
-        return read_rows(layer.weight, _rows_of(module, layer))
+        return layer.weight.dequantize(_rows_of(module, layer))
 
     def bias(self, module: str) -> Tensor | None:
         layer = self._layers.get(module)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from engines.native.backends import selfcheck
-from engines.native.backends.backend import Backend
+from engines.native.backends.backend import TURNED_OFF, Backend
 from engines.native.backends.cpu.build import Library, UnavailableError, for_this_machine
 from engines.native.backends.cpu.ops import CpuBatch, CpuOps
 from engines.native.backends.interface import Ops
@@ -54,7 +54,13 @@ def kernel_backend(decoder: Decoder, kv_cache: KVCache, library: Library) -> Bac
     return Backend(forward, sampler.sample, ops.linear_ops)
 
 
-def reference_backend(decoder: Decoder, kv_cache: KVCache, deterministic: bool) -> Backend:
+def reference_backend(decoder: Decoder, kv_cache: KVCache, asked: bool | None) -> Backend:
+    """`asked` is the value of --deterministic."""
+    deterministic, reason = bool(asked), None
+    if asked is None:
+        reason = "PyTorch's ops would be slower; --deterministic asks for it"
+    elif not asked:
+        reason = TURNED_OFF
     ops = ReferenceOps(kv_cache, deterministic)
     onednn: Any = torch.backends.mkldnn
 
@@ -68,4 +74,4 @@ def reference_backend(decoder: Decoder, kv_cache: KVCache, deterministic: bool) 
         finally:
             onednn.enabled = before
 
-    return Backend(forward, sampler.sample, ops.linear_ops)
+    return Backend(forward, sampler.sample, ops.linear_ops, not_deterministic_because=reason)

@@ -13,6 +13,7 @@ from engines.native.backends.tables import COLUMNS, Tables
 from engines.native.execution.batch import Span, segment_rows
 from engines.native.execution.kv_cache import KVCache
 from engines.native.lora.packing import table_rows
+from engines.native.weights.dense import PanelWeight
 from engines.native.weights.layers import Attention, Linear, Norm, QkvProjection, Weights
 
 _NO_WINDOW = 2**40
@@ -42,7 +43,8 @@ class CpuLinear(ReferenceLinear):
         self, out: Tensor, x: Tensor, linear: Linear, tiles: "array[int]", module: int
     ) -> None:
         if linear not in self._arguments:
-            weight, edges = linear.weight, array("q", accumulate(linear.widths, initial=0))
+            assert isinstance(linear.weight, PanelWeight)
+            weight, edges = linear.weight.panels, array("q", accumulate(linear.widths, initial=0))
             stored = weight.data_ptr(), weight.dtype == torch.bfloat16, _optional(linear.bias)
             sizes = weight.shape[1], _address(edges), len(linear.widths)
             self._arguments[linear] = edges, (*stored, *sizes)

@@ -58,7 +58,7 @@ def build_backend(
     tuning = partial(
         tune,
         kv_heads=min(attention.spec.kv_heads for attention in kv_cache.attentions),
-        deterministic=config.deterministic,
+        deterministic=bool(config.deterministic),
         hopper=torch.cuda.get_device_capability() >= (9, 0),
         float32=weights.embedding.dtype == torch.float32,
     )

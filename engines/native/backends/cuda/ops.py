@@ -9,7 +9,6 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
@@ -136,11 +135,11 @@ class CudaOps:
     ) -> Tensor:
         """Run the base GEMM, with `shrink` beside it. Given a `residual`, `expand` runs too."""
         if not batch.lora:
-            return F.linear(x, linear.weight, linear.bias)
+            return linear.weight.matmul(x, linear.bias)
         if side := self._side:
             side.wait_stream(torch.cuda.current_stream())
         # The GEMM is launched first, so that it never waits for room on the device.
-        gemm_out = F.linear(x, linear.weight, linear.bias)
+        gemm_out = linear.weight.matmul(x, linear.bias)
         with torch.cuda.stream(side) if side else nullcontext():
             self._shrink(x, linear, batch)
             if residual is not None:

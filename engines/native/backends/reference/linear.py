@@ -10,21 +10,15 @@ from torch import Tensor
 from engines.native.backends.reference.gathered import FEW_ROWS, gathered_delta
 from engines.native.execution.batch import Segment
 from engines.native.lora.packing import Update
+from engines.native.weights.dense import DenseWeight
 from engines.native.weights.layers import Linear, Weights
-
-
-def matmul(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if weight.is_mkldnn:
-        y: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
-        return y
-    return F.linear(x, weight, bias)
 
 
 def matmul_fp32(x: Tensor, weight: Tensor) -> Tensor:
     """Return a float32 result. On a GPU it is never rounded to the model's dtype."""
     if x.is_cuda and x.dtype != torch.float32:
         return torch.mm(x, weight.T, out_dtype=torch.float32)
-    return matmul(x, weight).float()
+    return F.linear(x, weight).float()
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,7 +62,7 @@ class ReferenceLinear:
         return runs
 
     def linear(self, x: Tensor, linear: Linear, runs: list[SegmentRun]) -> Tensor:
-        y = self._by_blocks(lambda rows: matmul(rows, linear.weight, linear.bias), x)
+        y = self._by_blocks(lambda rows: linear.weight.matmul(rows, linear.bias), x)
         for run in runs:
             whole = run.end - run.start == len(x)
             inputs, outputs = (t if whole else t[run.start : run.end] for t in (x, y))
@@ -117,7 +111,10 @@ class ReferenceLinear:
             y += update.bias
 
     def _base_logits(self, x: Tensor, head: Linear) -> Tensor:
-        return self._head_matmul(x, head.weight, head.bias)
+        if x.is_cuda and isinstance(head.weight, DenseWeight):
+            return self._head_matmul(x, head.weight.matrix, head.bias)
+        y = self._by_blocks(head.weight.matmul, x).float()
+        return y if head.bias is None else y.add_(head.bias)
 
     def _head_matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         y = self._project(x, weight, out_fp32=True)
@@ -125,7 +122,7 @@ class ReferenceLinear:
 
     def _project(self, x: Tensor, weight: Tensor, out_fp32: bool = False) -> Tensor:
         """Return `x @ weight.T`."""
-        multiply = matmul_fp32 if out_fp32 else matmul
+        multiply = matmul_fp32 if out_fp32 else F.linear
         return self._by_blocks(lambda rows: multiply(rows, weight), x)
 
     def _add_matmul(self, y: Tensor, shrunk: Tensor, b: Tensor) -> None:

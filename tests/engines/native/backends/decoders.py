@@ -5,13 +5,14 @@ from engines.native.models.config import read_config
 from engines.native.models.families import choose_decoder
 from engines.native.models.loader import load_model, open_tensors
 from engines.native.models.transformers_decoder import TransformersDecoder, move_to_device
+from engines.native.weights.dense import DenseWeight
 from engines.protocol import EngineConfig
 from tests.engines.native.backends.spans import PAGES
 
 MAX_LENGTH = 1024
 
 
-def load_decoder(folder, device, dtype, page_size, lay_out=lambda weight: weight):
+def load_decoder(folder, device, dtype, page_size, lay_out=DenseWeight):
     config = EngineConfig(model=str(folder))
     model = read_config(config)
     loaded = load_model(open_tensors(folder), model, dtype, print)

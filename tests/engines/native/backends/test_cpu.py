@@ -76,7 +76,7 @@ def test_each_kernel_matches_its_op(library, shape, stored, tmp_path):
     panels = partial(in_panels, lanes=library.lanes)
     decoder, kv_cache = load_decoder(model, torch.device("cpu"), torch.float32, 16, panels)
     weights, calls = decoder.weights, list_op_calls(decoder)
-    assert {linear.weight.dtype for linear in weights.linears} == {stored}
+    assert {linear.weight.panels.dtype for linear in weights.linears} == {stored}
     in_file = load_file(model / "model.safetensors")
     for module in (module for linear in weights.linears for module in linear.modules):
         assert torch.equal(weights.weight(module), in_file[f"{module}.weight"].float())

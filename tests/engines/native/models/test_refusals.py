@@ -98,7 +98,7 @@ def test_a_model_that_mixes_positions_outside_attention_fails_the_proof(
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_model_on_which_adapters_would_be_lost_fails_the_proof(dtype, tmp_path, monkeypatch):
     def base_only(self, x):
-        return torch.nn.functional.linear(x, self.weight.to_dense(), self.bias)
+        return self.linear.weight.matmul(x, self.bias)
 
     monkeypatch.setattr(AdaptedLinear, "forward", base_only)
     with pytest.raises(StartupError, match=r"model_type='olmo2'.* with an adapter disagree"):
