@@ -15,26 +15,29 @@ from engines.native.backends.backend import Backend
 from engines.native.backends.cpu import backend as cpu
 from engines.native.backends.cpu.build import Library
 from engines.native.device import choose_device
-from engines.native.execution.kv_cache import KVCache
+from engines.native.execution.kv_cache import KVCache, KVScales
 from engines.native.execution.runner import ModelRunner
 from engines.native.lora.packing import pack
 from engines.native.lora.store import HostStore, SizeLimit
-from engines.native.memory import Budgets, split_memory
+from engines.native.memory import Budgets, least_quantized_bytes, split_memory
 from engines.native.models.config import ModelConfig, read_config
 from engines.native.models.decoder import Decoder
 from engines.native.models.errors import UnsupportedModelError, summarize
 from engines.native.models.families import choose_decoder
 from engines.native.models.fused import FusedDecoder
 from engines.native.models.loader import load_model, open_tensors, stored_dtype
+from engines.native.models.quantized_linear import quantized_bytes
 from engines.native.models.transformers_decoder import TransformersDecoder, move_to_device
 from engines.native.process.messages import Submit
 from engines.native.proof import PROOF_PAGES, Proof
+from engines.native.quantization.kv_scales import read_kv_scales, take_attention_scales
 from engines.native.sampling.grammar import GrammarCompiler
 from engines.native.scheduling.adapter_cache import AdapterCache
 from engines.native.scheduling.core import EngineCore
 from engines.native.scheduling.pages import PagePool
 from engines.native.scheduling.scheduler import Scheduler
 from engines.native.weights import dense
+from engines.native.weights.fp8 import has_fp8_arithmetic
 from engines.protocol import EngineConfig, EngineInfo, Request, Sampling, StartupError
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
@@ -57,16 +60,23 @@ class Setup:
     dtype_name: str
     library: Library | None
     """The C kernels, if they serve."""
+    expands_weights: bool
+    """True if quantised weights are expanded at load, since a CPU has no kernels for them."""
 
     @property
     def dtype(self) -> torch.dtype:
         return DTYPES[self.dtype_name]
 
-    def split_memory(self) -> Budgets:
+    def split_memory(self, quantized: dict[str, int] | None = None) -> Budgets:
+        """`quantized` has the bytes of each quantised matrix, once the checkpoint is open."""
         stored = self.dtype
-        if self.library and self.model.dtype == "bfloat16":
+        if self.library and self.model.dtype == "bfloat16" and not self.model.scheme:
             stored = torch.bfloat16
-        return split_memory(self.config, self.model, self.device, self.dtype, stored)
+        if self.expands_weights:
+            quantized = {}
+        elif quantized is None:
+            quantized = least_quantized_bytes(self.model)
+        return split_memory(self.config, self.model, self.device, self.dtype, stored, quantized)
 
 
 def prepare(config: EngineConfig, progress: Report, warn: Report) -> Setup:
@@ -74,14 +84,21 @@ def prepare(config: EngineConfig, progress: Report, warn: Report) -> Setup:
     model = read_config(config)
     family = choose_decoder(config, model)
     device = choose_device(config, warn)
+    fp8_kv = config.kv_cache_dtype == "fp8"
+    if fp8_kv and device.type == "cuda" and not has_fp8_arithmetic(device):
+        raise StartupError(
+            "--kv-cache-dtype fp8 needs compute capability 8.9 or more, which "
+            f"{torch.cuda.get_device_name()} lacks. Leave the flag out."
+        )
     library = None
     if device.type == "cpu":
-        dtype_name, library = cpu.choose(config.dtype, family, progress)
+        # The C kernels cannot read an FP8 cache.
+        dtype_name, library = cpu.choose(config.dtype, None if fp8_kv else family, progress)
     elif config.dtype != "auto":
         dtype_name = config.dtype
     else:
         dtype_name = model.dtype if model.dtype in DTYPES else "bfloat16"
-    setup = Setup(config, model, family, device, dtype_name, library)
+    setup = Setup(config, model, family, device, dtype_name, library, device.type == "cpu")
     setup.split_memory()
     return setup
 
@@ -105,14 +122,18 @@ def build(setup: Setup, progress: Report, wake: Wake) -> tuple[EngineCore, Engin
 def _build(setup: Setup, progress: Report, wake: Wake) -> tuple[EngineCore, EngineInfo]:
     config, budgets = setup.config, setup.split_memory()
     progress(f"Loading the weights in {setup.dtype_name}")
-    loaded = _load(setup, progress)
+    loaded, fp8_scales = _load(setup, progress)
     if setup.model.spec.tied and not _is_tied(loaded):
         # Whatever the config says, a stored head that is not the embedding is kept.
         setup = replace(setup, model=setup.model.untied())
-        if setup.device.type == "cuda":
-            budgets = setup.split_memory()
+    quantized = quantized_bytes(loaded, setup.dtype)
+    if not quantized:  # Whatever the config says, the tensors decide.
+        setup = replace(setup, model=replace(setup.model, scheme=None))
+    if not setup.expands_weights:
+        # Nothing is on the GPU yet, and the sizes of the weights are now known.
+        budgets = setup.split_memory(quantized)
     model = setup.model
-    decoder, proof = _make_decoder(setup, loaded, budgets)
+    decoder, proof = _make_decoder(setup, loaded, budgets, fp8_scales)
     del loaded
     compiler = GrammarCompiler(config, model.spec.vocab)
     vocabulary = compiler.prepare()
@@ -120,7 +141,9 @@ def _build(setup: Setup, progress: Report, wake: Wake) -> tuple[EngineCore, Engi
     weights = decoder.weights
     pages = max(budgets.pages, PROOF_PAGES)
     attentions = model.trace.attentions
-    kv_cache = KVCache(attentions, weights.embedding, pages, budgets.page_size, budgets.max_length)
+    kv_cache = KVCache(
+        attentions, weights.embedding, pages, budgets.page_size, budgets.max_length, fp8_scales
+    )
     trial = pack(proof.adapter, weights) if proof else None
     trial_bytes = trial.nbytes if trial else 0
     backend, store = _make_backend(setup, budgets, decoder, kv_cache, trial_bytes, progress, wake)
@@ -146,29 +169,43 @@ def _build(setup: Setup, progress: Report, wake: Wake) -> tuple[EngineCore, Engi
     return new_core(), _describe(setup, budgets, backend)
 
 
-def _load(setup: Setup, progress: Report) -> Any:
-    tensors, dtype = open_tensors(Path(setup.config.model)), setup.dtype
+def _load(setup: Setup, progress: Report) -> tuple[Any, KVScales | None]:
+    """Return transformers' model, and the KV cache's scales if it is to hold FP8."""
+    model, tensors, dtype = setup.model, open_tensors(Path(setup.config.model)), setup.dtype
+    scales, fp8_scales = take_attention_scales(tensors, model.spec), None
+    if setup.config.kv_cache_dtype == "fp8":
+        fp8_scales = read_kv_scales(scales, model.spec, model.trace.attentions)
+        if not fp8_scales:
+            progress("The checkpoint has no scales for the FP8 KV cache, so they are 1")
     if setup.family:
         # The fused decoder converts each tensor as it takes it, so they can stay in the file.
         dtype = stored_dtype(tensors) or dtype
     overridden = bool(setup.config.hf_overrides)
-    return load_model(tensors, setup.model, dtype, progress, cut_short=overridden)
+    loaded = load_model(
+        tensors, model, dtype, progress, cut_short=overridden, expand=setup.expands_weights
+    )
+    return loaded, fp8_scales
 
 
 def _is_tied(loaded: Any) -> bool:
     return loaded.get_output_embeddings().weight is loaded.get_input_embeddings().weight
 
 
-def _make_decoder(setup: Setup, loaded: Any, budgets: Budgets) -> tuple[Decoder, Proof | None]:
+def _make_decoder(
+    setup: Setup, loaded: Any, budgets: Budgets, fp8_scales: KVScales | None
+) -> tuple[Decoder, Proof | None]:
     model, device, max_length = setup.model, setup.device, budgets.max_length
     lay_out: dense.LayOut = dense.for_torch
     if setup.library:
         lay_out = partial(dense.in_panels, lanes=setup.library.lanes)
+    decoder: Decoder
+    proof = None
     if setup.family:
-        return setup.family(loaded, model, device, setup.dtype, lay_out, max_length), None
-    move_to_device(loaded, device)
-    proof = Proof(loaded, model, budgets)
-    decoder = TransformersDecoder(loaded, model, lay_out, max_length)
+        decoder = setup.family(loaded, model, device, setup.dtype, lay_out, max_length)
+    else:
+        move_to_device(loaded, device)
+        proof = Proof(loaded, model, budgets, fp8_scales)
+        decoder = TransformersDecoder(loaded, model, lay_out, max_length)
     torch.cuda.empty_cache()
     return decoder, proof
 
@@ -213,6 +250,7 @@ def _describe(setup: Setup, budgets: Budgets, backend: Backend) -> EngineInfo:
     device = setup.device.type
     if device == "cuda":
         device += f" ({torch.cuda.get_device_name()})"
+    scheme = setup.model.scheme
     reason = backend.not_deterministic_because
     if not setup.family:
         reason = "the transformers decoder cannot promise it"
@@ -234,4 +272,7 @@ def _describe(setup: Setup, budgets: Budgets, backend: Backend) -> EngineInfo:
         adapter_host_bytes=budgets.adapter_host_bytes,
         model_impl="fused" if setup.family else "transformers",
         cuda_graphs=backend.cuda_graphs,
+        quantization=scheme.name if scheme else None,
+        weights_expanded=scheme is not None and setup.expands_weights,
+        kv_cache_dtype=setup.config.kv_cache_dtype,
     )

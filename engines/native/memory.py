@@ -1,18 +1,22 @@
 """Splits memory between KV pages and adapters, where no flag says how."""
 
 import math
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 import torch
 
+from adapters.spec import ModelSpec
 from engines.native.execution.kv_cache import values_per_token
 from engines.native.execution.runner import SCORED_ROWS
 from engines.native.models.config import ModelConfig
 from engines.protocol import EngineConfig, StartupError
 
 GIB = 2**30
+_MERGED_WITH = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
 
 
 @dataclass(frozen=True)
@@ -34,10 +38,12 @@ def split_memory(
     device: torch.device,
     dtype: torch.dtype,
     stored: torch.dtype,
+    quantized: Mapping[str, int],
 ) -> Budgets:
     """This runs before anything is loaded, so that a model that cannot fit fails at once.
 
     `stored` is the dtype of the matrices that are multiplied, which may be narrower than `dtype`.
+    `quantized` has the bytes of each module's matrix, for those that stay quantised.
     """
     spec, gpu = model.spec, device.type == "cuda"
     sequences = config.max_num_seqs or (256 if gpu else 64)
@@ -54,6 +60,9 @@ def split_memory(
     weights = (model.trace.num_parameters - embedding_size) * stored.itemsize
     if not (spec.tied and gpu):  # On the CPU, even a tied head has a copy in its own layout.
         weights += embedding_size * dtype.itemsize
+    weights += sum(size - _values(spec, name) * stored.itemsize for name, size in quantized.items())
+    # For many rows a quantised matrix is expanded into a buffer. Temporaries take as much again.
+    expanded = 2 * _largest_matrix(spec, quantized) * dtype.itemsize
     # The widest input of a linear module is the MLP's inner width. A layer holds three tensors of
     # that width and six of the model's, and the allocator may keep three times what is in use.
     inner = max(module.inputs for module in spec.modules.values() if module.kind == "linear")
@@ -66,7 +75,7 @@ def split_memory(
         usable = min(free, int(total * config.gpu_memory_utilization)) - GIB
     else:
         usable = host
-    spare = usable - weights - activations - logits
+    spare = usable - weights - expanded - activations - logits
     if spare <= 0:
         remedy = "Free some, raise --gpu-memory-utilization" if gpu else "Free some"
         raise StartupError(
@@ -74,7 +83,8 @@ def split_memory(
             f"used. {remedy} or serve a smaller model."
         )
 
-    page_bytes = values_per_token(model.trace.attentions) * dtype.itemsize * page_size
+    kv_itemsize = 1 if config.kv_cache_dtype == "fp8" else dtype.itemsize
+    page_bytes = values_per_token(model.trace.attentions) * kv_itemsize * page_size
     pages_each = math.ceil(length / page_size)
     adapters, kv = config.adapter_memory, config.kv_cache_memory
     if adapters is None:
@@ -113,6 +123,31 @@ def split_memory(
         adapter_bytes=adapters,
         adapter_host_bytes=adapter_host,
     )
+
+
+def least_quantized_bytes(model: ModelConfig) -> dict[str, int]:
+    """Estimate `quantized` from the config alone. Scales and 16-bit layers will add to this."""
+    if model.scheme is None:
+        return {}
+    spec, bits = model.spec, min(format.bits for format in model.scheme.formats)
+    return {
+        name: _values(spec, name) * bits // 8
+        for name, module in spec.modules.items()
+        if module.kind == "linear" and name != spec.head
+    }
+
+
+def _values(spec: ModelSpec, module: str) -> int:
+    return math.prod(spec.modules[module].weight_shape)
+
+
+def _largest_matrix(spec: ModelSpec, modules: Mapping[str, int]) -> int:
+    """Return the most values in one matrix, once q, k and v are merged, and gate and up."""
+    sizes = Counter[tuple[str, str]]()
+    for name in modules:
+        parent, _, own = name.rpartition(".")
+        sizes[parent, _MERGED_WITH.get(own, own)] += _values(spec, name)
+    return max(sizes.values(), default=0)
 
 
 def _free_host_memory() -> int:

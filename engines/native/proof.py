@@ -16,15 +16,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import DynamicCache
 
 from adapters.adapter import Adapter, LowRank
 from engines.native.execution.batch import Span
+from engines.native.execution.kv_cache import KVScales
 from engines.native.execution.runner import ModelRunner
 from engines.native.lora.packing import PlacedAdapter
 from engines.native.lora.trial import trial_adapter
 from engines.native.memory import Budgets
 from engines.native.models.config import ModelConfig
 from engines.native.models.errors import UnsupportedModelError
+from engines.native.models.quantized_linear import QuantizedLinear
+from engines.native.weights.fp8 import FP8, FP8_MAX
 
 _LENGTHS = (24, 19)
 _CHUNKS = (5, 1, 9, 3, 1)
@@ -45,17 +49,28 @@ class _Case:
     expected: Tensor
     """The logits that transformers computes from the same weights in float32."""
     rounding: float
-    """The error of transformers' own logits in the served dtype."""
+    """The error of transformers' own logits in the served dtype.
+
+    It includes the rounding of activations and of the KV cache to FP8, if the engine does those.
+    """
 
 
 class Proof:
-    def __init__(self, loaded: Any, model: ModelConfig, budgets: Budgets) -> None:
-        """Compute the right answers. `loaded` is transformers' model, on its device, unchanged."""
+    def __init__(
+        self, loaded: Any, model: ModelConfig, budgets: Budgets, fp8_scales: KVScales | None = None
+    ) -> None:
+        """Compute the right answers. `loaded` is transformers' model, on its device, unchanged.
+
+        `fp8_scales` are those of the engine's KV cache, if that holds FP8.
+        """
         self._model, self._budgets = model, budgets
         spec, embedding = model.spec, loaded.get_submodule(model.spec.embedding).weight
 
         def weight_of(name: str) -> Tensor:
-            weight: Tensor = loaded.get_submodule(name).weight
+            source = loaded.get_submodule(name)
+            if isinstance(source, QuantizedLinear):
+                return source.matrix.dequantize()
+            weight: Tensor = source.weight
             module = spec.modules[name]
             return weight.T if module.kind == "linear" and module.transposed else weight
 
@@ -73,6 +88,9 @@ class Proof:
                 if adapted:
                     changes.enter_context(_applied(self.adapter, loaded))
                 expected = rounded = run().logits[0]
+                if fp8_scales is not None:
+                    cache = _rounding_cache(fp8_scales)
+                    rounded = run(use_cache=True, past_key_values=cache).logits[0]
                 if embedding.dtype != torch.float32:
                     changes.enter_context(_in_float32(loaded))
                     expected = run().logits[0]
@@ -129,6 +147,21 @@ def _error(found: Tensor, expected: Tensor) -> float:
     """Return the mean relative error of the rows. A shift of a whole row changes no answer."""
     found, expected = (rows - rows.mean(1, keepdim=True) for rows in (found.float(), expected))
     return float(((found - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)).mean())
+
+
+def _rounding_cache(scales: KVScales) -> Any:
+    """Return a cache for one forward pass, which hands back keys and values rounded to FP8."""
+
+    def rounded(x: Tensor, scale: float) -> Tensor:
+        return ((x.float() / scale).clamp(-FP8_MAX, FP8_MAX).to(FP8).float() * scale).to(x.dtype)
+
+    def update(keys: Tensor, values: Tensor, layer_idx: int, *_: Any, **__: Any) -> Any:
+        key_scale, value_scale = scales.get(layer_idx, (1.0, 1.0))
+        return rounded(keys, key_scale), rounded(values, value_scale)
+
+    cache = DynamicCache()
+    cache.update = update
+    return cache
 
 
 @contextmanager

@@ -16,6 +16,8 @@ from engines.native.models.hf_config import (
     rope_parameters,
 )
 from engines.native.models.trace import Trace, trace
+from engines.native.quantization.methods import choose_scheme
+from engines.native.quantization.scheme import Scheme
 from engines.protocol import EngineConfig
 
 
@@ -29,6 +31,8 @@ class ModelConfig:
     dtype: str | None
     """The dtype that the config declares."""
     max_positions: int
+    scheme: Scheme | None = None
+    """How the weights are quantised, in the checkpoint or by --quantization."""
 
     @property
     def spec(self) -> ModelSpec:
@@ -54,7 +58,20 @@ class ModelConfig:
 
 def read_config(config: EngineConfig) -> ModelConfig:
     """Read config.json, and raise `StartupError` if the model cannot be served."""
-    hf = read_hf_config(Path(config.model), config.hf_overrides)
+    hf, raw = read_hf_config(Path(config.model), config.hf_overrides)
+    return _describe(hf, choose_scheme(raw, config))
+
+
+def read_spec(folder: str) -> ModelSpec:
+    """Describe the modules of the model in `folder`, which needs only its config.json.
+
+    They are the same however the weights are quantised, so no scheme is refused.
+    """
+    hf, _ = read_hf_config(Path(folder), {})
+    return _describe(hf, None).spec
+
+
+def _describe(hf: Any, scheme: Scheme | None) -> ModelConfig:
     text = hf.get_text_config(decoder=True)
     dtype = hf.dtype or text.dtype
     try:
@@ -72,9 +89,5 @@ def read_config(config: EngineConfig) -> ModelConfig:
         trace=trace(skeleton, positions),
         dtype=dtype and str(dtype).removeprefix("torch."),
         max_positions=positions,
+        scheme=scheme,
     )
-
-
-def read_spec(folder: str) -> ModelSpec:
-    """Describe the modules of the model in `folder`, which needs only its config.json."""
-    return read_config(EngineConfig(model=folder)).spec

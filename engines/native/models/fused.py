@@ -17,8 +17,11 @@ from engines.native.models.config import ModelConfig
 from engines.native.models.decoder import Head
 from engines.native.models.hf_config import rope_parameters
 from engines.native.models.loader import map_on
-from engines.native.weights.dense import LayOut
+from engines.native.models.quantized_linear import QuantizedLinear
+from engines.native.weights.dense import DenseWeight, LayOut
 from engines.native.weights.layers import Linear, Norm, QkvProjection, Weights
+from engines.native.weights.merged import merge
+from engines.native.weights.weight import Weight
 
 # `dynamic` equals `default` up to max_position_embeddings, which is as far as the engine goes.
 _ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3")
@@ -164,9 +167,24 @@ class _Source:
 
     def linear(self, *modules: str) -> Linear:
         specs = [self.model.spec.modules[module] for module in modules]
-        weight = self.lay_out(self.take("weight", *modules))
+        weight = self._merged(modules)
         bias = self.take("bias", *modules) if specs[0].bias else None
         return Linear(weight, bias, modules, tuple(spec.outputs for spec in specs))
 
     def norm(self, module: str) -> Norm:
         return Norm(self.take("weight", module), None, module, self.model.trace.norms[module])
+
+    def _merged(self, modules: tuple[str, ...]) -> Weight:
+        if not any(isinstance(self.loaded.get_submodule(m), QuantizedLinear) for m in modules):
+            return self.lay_out(self.take("weight", *modules))
+        parts = [self._matrix(module) for module in modules]
+        plain = [part.matrix for part in parts if isinstance(part, DenseWeight)]
+        if len(plain) == len(parts):  # They have been expanded.
+            return self.lay_out(torch.cat(plain))
+        return merge(parts)
+
+    def _matrix(self, name: str) -> Weight:
+        module = self.loaded.get_submodule(name)
+        if isinstance(module, QuantizedLinear):
+            return module.take(self.device, self.dtype)
+        return DenseWeight(self.take("weight", name))

@@ -11,6 +11,7 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from engines.native.models.errors import UnsupportedModelError, summarize
+from engines.native.quantization.methods import without_quantization
 from engines.overrides import apply_overrides
 from engines.protocol import StartupError
 
@@ -19,15 +20,15 @@ _DEFAULT_POSITIONS = 2048
 """A model whose config states no limit gets this many positions, as in vLLM."""
 
 
-def read_hf_config(folder: Path, overrides: Mapping[str, Any]) -> Any:
+def read_hf_config(folder: Path, overrides: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Return the config of the unquantised model as transformers has it, and the file's JSON."""
     path = folder / "config.json"
     try:
         raw = apply_overrides(json.loads(path.read_bytes()), overrides)
-        _refuse_quantized(raw, folder)
         _refuse_other_code(raw)
         # transformers corrects some published configs, but only when it reads them from a file.
         with TemporaryDirectory() as scratch:
-            Path(scratch, path.name).write_text(json.dumps(raw))
+            Path(scratch, path.name).write_text(json.dumps(without_quantization(raw)))
             config = AutoConfig.from_pretrained(scratch, trust_remote_code=False)
     except StartupError:
         raise
@@ -40,7 +41,7 @@ def read_hf_config(folder: Path, overrides: Mapping[str, Any]) -> Any:
     if getattr(config.get_text_config(decoder=True), "attn_temperature_tuning", False):
         reason = "attn_temperature_tuning goes by a row's place in the batch, not its position"
         raise UnsupportedModelError(config.model_type, reason)
-    return config
+    return config, raw
 
 
 def auto_class(config: Any) -> Any:
@@ -76,21 +77,6 @@ def max_positions(text_config: Any) -> int:
             original = rope.get("original_max_position_embeddings") or positions
             extended.append(int(original * rope["factor"]))
     return max(extended)
-
-
-def _refuse_quantized(raw: dict[str, Any], folder: Path) -> None:
-    sections = [raw, raw.get("text_config") or {}]
-    if any(section.get("quantization_config") for section in sections):
-        source = "quantization_config in config.json"
-    elif (folder / "hf_quant_config.json").exists():
-        source = "hf_quant_config.json"
-    else:
-        return
-    raise UnsupportedModelError(
-        raw.get("model_type"),
-        f"it is quantised ({source})",
-        "Serve the unquantised model, or try --engine trtllm.",
-    )
 
 
 def _refuse_other_code(raw: dict[str, Any]) -> None:

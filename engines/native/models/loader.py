@@ -21,12 +21,15 @@ from transformers.modeling_utils import load_state_dict
 from adapters.spec import ModelSpec
 from engines.native.models.config import ModelConfig
 from engines.native.models.errors import UnsupportedModelError, summarize
+from engines.native.models.placeholders import Placeholders
+from engines.native.models.quantized_linear import QuantizedLinear
+from engines.native.quantization.scheme import Format
+from engines.native.quantization.stored import FLOATS, StoredModule
 from engines.protocol import StartupError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 _LAYER_NUMBER = re.compile(r"\.\d+\.")
 
 
@@ -59,8 +62,9 @@ def open_tensors(folder: Path) -> dict[str, Tensor]:
 
 
 def stored_dtype(tensors: dict[str, Tensor]) -> torch.dtype | None:
-    """Return the dtype that all the weights have, if they have the same one."""
+    """Return the dtype that all the unquantised weights have, if they have the same one."""
     dtypes = {tensor.dtype for name, tensor in tensors.items() if name.endswith("weight")}
+    dtypes.intersection_update(FLOATS)
     return dtypes.pop() if len(dtypes) == 1 else None
 
 
@@ -71,15 +75,20 @@ def load_model(
     progress: Callable[[str], None],
     *,
     cut_short: bool = False,
+    expand: bool = False,
 ) -> Any:
     """Return transformers' model on the CPU, without its towers, and empty `tensors`.
 
     With `cut_short`, the operator may have asked for fewer layers than the checkpoint has.
+    Each quantised module is a `QuantizedLinear`, which with `expand` gives a plain matrix.
     """
-    spec = model.spec
+    spec, scheme = model.spec, model.scheme
+    placeholders = Placeholders(tensors, scheme.formats if scheme else (), spec, dtype)
     for name, tensor in tensors.items():
-        if name.endswith("weight") and tensor.dtype not in _FLOATS:
-            reason = f"it is quantised ({name} is {tensor.dtype})"
+        if name.endswith(("weight", ".weight_packed")) and tensor.dtype not in FLOATS:
+            reason = (
+                f"it is quantised in a way that its config does not name ({name} is {tensor.dtype})"
+            )
             raise UnsupportedModelError(spec.model_type, reason, "Serve the unquantised model.")
     config = copy.deepcopy(model.hf)
     if spec.tied:
@@ -99,6 +108,7 @@ def load_model(
         raise StartupError(f"transformers cannot load the weights: {summarize(error)}") from error
     tensors.clear()
 
+    report["unexpected_keys"] = set(report["unexpected_keys"]) - placeholders.spare_biases(loaded)
     towers = tuple(f"{tower}." for tower in spec.towers)
     for name, fault in _faults(report, model, cut_short):
         if not name.startswith(towers):
@@ -108,7 +118,10 @@ def load_model(
     for tower in sorted(spec.towers):
         progress(f"Leaving out {tower}, which text does not pass through")
         loaded.get_submodule(tower).to("meta")
-    return loaded.requires_grad_(False)
+    placeholders.replace(loaded.requires_grad_(False), expand=expand)
+    if scheme and scheme.at_load:
+        _quantize_at_load(loaded, spec, scheme.formats[0], expand)
+    return loaded
 
 
 def map_on(
@@ -131,6 +144,16 @@ def _release_freed_memory() -> None:
     """glibc keeps the pages of freed tensors, which would add up to a second copy of the model."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+def _quantize_at_load(loaded: Any, spec: ModelSpec, format: Format, expand: bool) -> None:
+    """Have the decoder's linear modules, which are all but the head, quantised as they are read."""
+    for name, module in spec.modules.items():
+        if module.kind == "linear" and name != spec.head:
+            plain = loaded.get_submodule(name)
+            matrix = plain.weight.data.T if module.transposed else plain.weight.data
+            stored = StoredModule(name, {"weight": matrix})
+            loaded.set_submodule(name, QuantizedLinear(plain, stored, format, expand))
 
 
 def _keep_stored_head(tensors: dict[str, Tensor], spec: ModelSpec, config: Any) -> None:

@@ -19,6 +19,7 @@ from engines.native.models.config import ModelConfig
 from engines.native.models.decoder import Head
 from engines.native.models.hf_config import rope_parameters
 from engines.native.models.loader import map_on
+from engines.native.models.quantized_linear import QuantizedLinear
 from engines.native.models.replacements import (
     AdaptedEmbedding,
     AdaptedHead,
@@ -27,8 +28,9 @@ from engines.native.models.replacements import (
     ForwardContext,
     RopeTable,
 )
-from engines.native.weights.dense import LayOut
+from engines.native.weights.dense import DenseWeight, LayOut
 from engines.native.weights.layers import Linear, Norm, Weights
+from engines.native.weights.weight import Weight
 
 
 def move_to_device(loaded: Any, device: torch.device) -> None:
@@ -39,6 +41,9 @@ def move_to_device(loaded: Any, device: torch.device) -> None:
             tensor.data = tensor.data.to(device, copy=True)
 
     map_on(device, move, [*loaded.parameters(), *loaded.buffers()])
+    dtype = loaded.get_input_embeddings().weight.dtype
+    quantized = [module for module in loaded.modules() if isinstance(module, QuantizedLinear)]
+    map_on(device, lambda module: module.load(device, dtype), quantized)
 
 
 class TransformersDecoder:
@@ -104,9 +109,15 @@ class TransformersDecoder:
             layer = Norm(weight, bias, name, trace.norms[name])
             replacement = AdaptedNorm(layer, trace.token_axes[name], context)
         else:
-            if spec.transposed:
-                weight = weight.T.contiguous()
-            layer = Linear(lay_out(weight), bias, (name,), (spec.outputs,))
+            matrix: Weight
+            if isinstance(module, QuantizedLinear):
+                matrix = module.matrix
+                del module.matrix
+            else:
+                matrix = DenseWeight(weight.T.contiguous() if spec.transposed else weight)
+            if isinstance(matrix, DenseWeight):
+                matrix = lay_out(matrix.matrix)
+            layer = Linear(matrix, bias, (name,), (spec.outputs,))
             replacement = (AdaptedHead if name == trace.spec.head else AdaptedLinear)(
                 layer, weight, context
             )

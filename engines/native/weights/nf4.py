@@ -1,5 +1,6 @@
 """bitsandbytes' NF4: each code picks one of 16 levels, which its group's scale multiplies."""
 
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -7,7 +8,12 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from engines.native.weights.nibbles import for_each_input, unpack_nibbles
+from engines.native.weights.nibbles import (
+    for_each_input,
+    pack_nibbles,
+    packed_bytes,
+    unpack_nibbles,
+)
 from engines.native.weights.quantized import QuantizedWeight
 
 
@@ -20,6 +26,27 @@ class Nf4Weight(QuantizedWeight):
     group_size: int
     """bitsandbytes' blocks run on from row to row, so this is `gcd(block size, inputs)`."""
     dtype: torch.dtype
+
+    @classmethod
+    def from_blocks(
+        cls,
+        codes: Tensor,
+        scales: Tensor,
+        block_size: int,
+        levels: tuple[float, ...],
+        dtype: torch.dtype,
+    ) -> Self:
+        """`codes` is uint8 [outputs, inputs]. `scales` has one for each block of it, flattened."""
+        outputs, inputs = codes.shape
+        group_size = math.gcd(block_size, inputs)
+        starts = torch.arange(0, outputs * inputs, group_size, device=scales.device)
+        of_groups = scales[starts // block_size].view(outputs, -1).T.contiguous()
+        return cls(pack_nibbles(codes), of_groups, levels, inputs, group_size, dtype)
+
+    @staticmethod
+    def bytes_for(outputs: int, inputs: int, block_size: int) -> int:
+        groups = outputs * inputs // math.gcd(block_size, inputs)
+        return packed_bytes(outputs, inputs) + groups * torch.float32.itemsize
 
     @property
     def outputs(self) -> int:

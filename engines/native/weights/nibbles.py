@@ -20,6 +20,10 @@ def pack_nibbles(codes: Tensor) -> Tensor:
     return pairs.mT.reshape(len(codes), -1).view(torch.int16)
 
 
+def packed_bytes(outputs: int, inputs: int) -> int:
+    return outputs * (inputs + -inputs % RUN) // 2
+
+
 def unpack_nibbles(words: Tensor, inputs: int) -> Tensor:
     pairs = words.view(torch.uint8).unflatten(1, (-1, PLANE, 2)).mT
     return torch.stack([pairs & 15, pairs >> 4], dim=3).flatten(1)[:, :inputs]

@@ -3,7 +3,7 @@
 import itertools
 import shutil
 import threading
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -58,14 +58,18 @@ def random_tokens(count, seed=0, vocab=320):
 
 class Driver:
     @torch.inference_mode()
-    def __init__(self, model, **flags):
+    def __init__(self, model, *, keep_quantized=False, **flags):
+        """With `keep_quantized`, a CPU holds the weights as a GPU does, and runs PyTorch's ops."""
         defaults = {"device": "cpu", "dtype": "float32", "adapter_memory": 2**28}
         if flags.get("device") == "cuda":  # so that many engines fit on a card, and start quickly
             defaults |= {"kv_cache_memory": 2**27, "max_num_batched_tokens": 512}
         config = EngineConfig(model=str(model), **defaults | flags)
         self._woken = threading.Event()
         self._ids = itertools.count()
-        self.core, self.info = build(prepare(config, print, print), print, self._woken.set)
+        setup = prepare(config, print, print)
+        if keep_quantized:
+            setup = replace(setup, expands_weights=False, library=None)
+        self.core, self.info = build(setup, print, self._woken.set)
 
     @torch.inference_mode()
     def run(self, *requests):

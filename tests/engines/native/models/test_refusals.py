@@ -65,7 +65,7 @@ def test_a_model_that_cannot_be_paged_is_refused_from_its_config(
         ({"model_type": "novel", "auto_map": {"AutoModelForCausalLM": "a.B"}}, {}, "needs code"),
         ({"architectures": ["B"], "auto_map": {"AutoModelForCausalLM": "a.B"}}, {}, "needs code"),
         ({"architectures": ["LlamaForSequenceClassification"]}, {}, "does not generate text"),
-        ({"quantization_config": {"quant_method": "awq"}}, {}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "hqq"}}, {}, "quantization_config"),
         ({"hidden_act": "no such thing"}, {}, "transformers cannot build it"),
         ({"hidden_act": "gelu"}, {"model_impl": "fused"}, "hidden_act='gelu'"),
         ({"partial_rotary_factor": 0.5}, {"model_impl": "fused"}, "partial_rotary_factor"),

@@ -1,0 +1,1 @@
+"""Reads quantised checkpoints into the classes of `weights`. There is one file for each format."""
