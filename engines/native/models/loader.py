@@ -184,8 +184,13 @@ def _faults(report: dict[str, Any], model: ModelConfig, cut_short: bool) -> list
             faults.append((name, f"is {tuple(found)}, but should be {tuple(expected)}"))
     # Other heads and old buffers are harmless, but a further layer, bias or scale is not.
     in_any_layer = {_LAYER_NUMBER.sub(".N.", name) for name in model.spec.parameters}
+    # A quantiser may also put a scale between two modules, as AWQ does after some activations.
+    parents = {name.rpartition(".")[0] + "." for name in model.spec.modules}
+    in_layers = tuple(filter(_LAYER_NUMBER.search, parents))
     for name in report["unexpected_keys"]:
+        module, _, own = name.rpartition(".")
         of_further_layer = _LAYER_NUMBER.sub(".N.", name) in in_any_layer and not cut_short
-        if of_further_layer or name.rpartition(".")[0] in model.spec.modules:
+        is_scale = model.scheme and "scale" in own and name.startswith(in_layers)
+        if of_further_layer or is_scale or module in model.spec.modules:
             faults.append((name, "should be absent"))
     return sorted(faults)

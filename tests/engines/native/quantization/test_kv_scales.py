@@ -13,7 +13,8 @@ from tests.engines.native.driver import Driver
 from tests.engines.native.models.families import make_family
 from tests.engines.native.models.test_checkpoints import copy_with
 from tests.engines.native.models.test_refusals import refusal
-from tests.engines.native.quantization.checks import check_answers
+from tests.engines.native.quantization.checks import PROMPT, both_decoders, check_answers
+from tests.support.oracle import Oracle
 
 ATTENTION = "model.layers.1.self_attn"
 
@@ -88,6 +89,29 @@ def test_a_value_takes_one_byte_and_the_c_kernels_stand_aside(tiny_model):
     )
     assert narrow.split_memory().pages == 4 * wide.split_memory().pages
     assert narrow.library is None
+
+
+def test_a_gpu_without_fp8_is_refused(tiny_model, monkeypatch):
+    monkeypatch.setattr("engines.native.build.choose_device", lambda *_: torch.device("cuda"))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "NVIDIA A100")
+    assert "8.9 or more, which NVIDIA A100 lacks" in refusal(tiny_model, kv_cache_dtype="fp8")
+
+
+@both_decoders
+def test_the_cache_is_rounded_with_the_checkpoints_scales(original, tmp_path, model_impl):
+    def error(scale):
+        scales = {f"{ATTENTION}.kv_scale": torch.tensor(scale)}
+        model = copy_with(original, tmp_path / str(scale), lambda found: found | scales)
+        engine = Driver(model, kv_cache_dtype="fp8", model_impl=model_impl)
+        assert engine.info.kv_cache_dtype == "fp8" and engine.info.quantization is None
+        answer = engine.one(PROMPT, max_tokens=16)
+        expected = Oracle(original).logprobs(PROMPT, answer.tokens)
+        return (torch.tensor(answer.logprobs) - torch.tensor(expected)).abs().mean()
+
+    assert 1e-4 < error(0.05) < 0.05
+    # With a scale this large, every key and value of the layer is rounded to zero.
+    assert error(1e6) > 0.1
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neox", "opt", "gemma4", "minicpm3"])

@@ -1,5 +1,7 @@
 """The formats' own libraries agree with our readers, so these do not just match our writers."""
 
+from collections import defaultdict
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -23,10 +25,22 @@ def check_equal(folder, theirs, tolerance=1e-6):
         torch.testing.assert_close(weight.dequantize(), expected, rtol=tolerance, atol=0)
 
 
-def dequantized_by_compressed_tensors(folder, target):
-    dequantizer = convert.CompressedTensorsDequantizer(str(folder), dtype=torch.float32)
-    convert.convert_checkpoint(folder, target, dequantizer, max_workers=1, device="cpu")
-    return load_file(target / "model.safetensors")
+def dequantized_by_compressed_tensors(folder):
+    config = compressed_tensors.QuantizationConfig.model_validate(settings_of(folder))
+    (scheme,) = config.config_groups.values()
+    compressor = compressed_tensors.BaseCompressor.get_value_from_registry(config.format)
+    modules = defaultdict(dict)
+    for name, tensor in load_file(folder / "model.safetensors").items():
+        module, _, part = name.rpartition(".")
+        # The converters keep ModelOpt's flat scales, and give block scales transformers' name.
+        if part.startswith("weight_scale"):
+            part, tensor = "weight_scale", tensor[:, None] if tensor.dim() == 1 else tensor
+        modules[module][part] = tensor
+    return {
+        f"{module}.weight": compressor.decompress(parts, scheme)["weight"]
+        for module, parts in modules.items()
+        if "weight_scale" in parts
+    }
 
 
 @pytest.mark.parametrize(
@@ -36,9 +50,9 @@ def dequantized_by_compressed_tensors(folder, target):
         *("ct-w4a16", "ct-w4a16-asymmetric", "ct-w4a16-channel"),
     ],
 )
-def test_compressed_tensors_reads_the_same_values(quantized, tmp_path, name):
+def test_compressed_tensors_reads_the_same_values(quantized, name):
     model, _ = quantized(name)
-    check_equal(model, dequantized_by_compressed_tensors(model, tmp_path))
+    check_equal(model, dequantized_by_compressed_tensors(model))
 
 
 @pytest.mark.parametrize(
@@ -56,7 +70,7 @@ def test_the_converters_of_compressed_tensors_read_the_same_values(quantized, tm
     convert.convert_checkpoint(
         model, tmp_path / "converted", converter, max_workers=1, device="cpu"
     )
-    theirs = dequantized_by_compressed_tensors(tmp_path / "converted", tmp_path / "plain")
+    theirs = dequantized_by_compressed_tensors(tmp_path / "converted")
     # The library multiplies in the scales' dtype, which for AWQ is float16.
     for folder in (model, tmp_path / "converted"):
         check_equal(folder, theirs, tolerance=1e-3 if name == "awq" else 1e-6)
@@ -134,10 +148,9 @@ def test_nf4_at_load_has_the_bits_of_bitsandbytes(shape, dtype, monkeypatch):
     functional = bitsandbytes.functional
     # The library's float32 kernel for CPUs rounds the scales through a lookup table. For float64
     # it takes the nearest level, as on the GPUs that adapters are trained on.
-    quantize = functional.quantize_blockwise
-    monkeypatch.setattr(
-        functional, "quantize_blockwise", lambda x, **options: quantize(x.double(), **options)
-    )
+    op = torch.ops.bitsandbytes.quantize_blockwise
+    kernel = op.default
+    monkeypatch.setattr(op, "default", lambda x, *options: kernel(x.double(), *options))
     matrix = (0.05 * torch.randn(shape, generator=torch.Generator().manual_seed(0))).to(dtype)
     matrix[3] = 0
     packed, state = functional.quantize_4bit(matrix, quant_type="nf4", compress_statistics=True)

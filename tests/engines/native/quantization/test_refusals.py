@@ -163,6 +163,13 @@ def test_a_bias_that_the_model_lacks_is_refused_unless_it_is_zero(quantized, tmp
         Driver(copy_with(quantized("gptq")[0], tmp_path / "model", lambda found: found | bias))
 
 
+def test_a_scale_between_two_modules_is_refused(quantized, tmp_path):
+    """AutoAWQ divides the activation's output by this in families such as StarCoder2."""
+    scales = {"model.layers.0.mlp.act.scales": torch.full((384,), 2.0)}
+    with pytest.raises(StartupError, match=r"mlp\.act\.scales should be absent"):
+        Driver(copy_with(quantized("awq")[0], tmp_path / "model", lambda found: found | scales))
+
+
 def test_quantised_tensors_without_a_config_are_refused(quantized, tmp_path):
     with pytest.raises(StartupError, match=r"config does not name .*qweight is torch\.int32"):
         Driver(copy_with(quantized("awq")[0], tmp_path / "model", quantization_config=None))
