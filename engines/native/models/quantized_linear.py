@@ -1,5 +1,7 @@
 """The module that stands for a quantised linear layer in transformers' model."""
 
+import threading
+
 import torch
 from torch import Tensor, nn
 
@@ -7,6 +9,9 @@ from engines.native.quantization.scheme import Format
 from engines.native.quantization.stored import StoredModule
 from engines.native.weights.dense import DenseWeight
 from engines.native.weights.weight import Weight
+
+_REPACKING = threading.Lock()
+"""Threads upload matrices side by side, but repack them in turn, which takes far more memory."""
 
 
 class QuantizedLinear(nn.Module):
@@ -30,8 +35,10 @@ class QuantizedLinear(nn.Module):
 
     def take(self, device: torch.device, dtype: torch.dtype) -> Weight:
         """Read the matrix onto the device, and let go of the file."""
-        weight = self._format.read(self._stored, device, dtype)
+        stored = self._stored.with_matrix_on(device)
         del self._stored
+        with _REPACKING:
+            weight = self._format.read(stored, device, dtype)
         return DenseWeight(weight.dequantize()) if self._expand else weight
 
     def load(self, device: torch.device, dtype: torch.dtype) -> None:

@@ -34,7 +34,7 @@ class Format(ABC):
     def read(
         self, stored: StoredModule, device: torch.device, dtype: torch.dtype
     ) -> QuantizedWeight:
-        """Move the tensors to the device as they are, and repack them there."""
+        """Repack the tensors on the device, moving there those that are still in the file."""
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,12 @@ class StoredModule:
     name: str
     """The module's name in the checkpoint, which transformers may change."""
     tensors: Mapping[str, Tensor]
-    """They are mapped from the file, and are keyed by what follows the module's name."""
+    """They are keyed by what follows the module's name."""
+
+    def with_matrix_on(self, device: torch.device) -> "StoredModule":
+        """Move the largest tensor. The formats check some of the others on the CPU."""
+        part = max(self.tensors, key=lambda part: self.tensors[part].nbytes)
+        return StoredModule(self.name, {**self.tensors, part: self.tensors[part].to(device)})
 
     def get(self, part: str, dtypes: Collection[torch.dtype], *shapes: tuple[int, ...]) -> Tensor:
         """Return a tensor that must be there, with one of `dtypes` and of any `shapes` given."""
