@@ -80,10 +80,10 @@ class Placeholders:
                 raise _rearranged(name)
             module = name.removesuffix(".weight")
             spec = self._spec.modules.get(module)
-            if spec and spec.kind == "linear":
+            if spec and spec.kind == "linear" and module != self._spec.head:
                 quantized = QuantizedLinear(loaded.get_submodule(module), stored, format, expand)
                 loaded.set_submodule(module, quantized)
-            else:  # No op reads this quantised. It may be the embedding.
+            else:  # No kernel reads this quantised. It may be the embedding or the head.
                 weight.data = format.read(stored, weight.device, weight.dtype).dequantize()
 
 

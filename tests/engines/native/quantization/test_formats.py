@@ -87,6 +87,17 @@ def test_each_module_can_have_a_format_of_its_own(
 
 
 @both_decoders
+def test_a_quantised_head_is_expanded_once_and_budgeted_so(original, tmp_path, model_impl):
+    model, plain = write(original, tmp_path, "gptq", modules="proj|lm_head")
+    options = {"target_modules": ["q_proj", "lm_head"], "strength": 0.02, "use_dora": True}
+    adapter = make_adapter(plain, tmp_path / "adapter", **options)
+    engine = Driver(model, model_impl=model_impl, keep_quantized=True)
+    assert weights_of(engine).head.weight.kind == "dense"
+    assert held_bytes(engine) <= engine.info.weight_bytes < 1.02 * held_bytes(engine)
+    check_answers(engine, plain, [None, adapter])
+
+
+@both_decoders
 @pytest.mark.parametrize("modules", ["proj", "proj|embed_tokens"])
 def test_a_tied_model_is_served(tmp_path, modules, model_impl):
     tied = make_model(tmp_path / "tied", tie_word_embeddings=True)
