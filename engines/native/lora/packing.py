@@ -9,6 +9,7 @@ elements, or 0 for none. So an adapter is named by one offset and can be moved f
 import contextlib
 import math
 import mmap
+import threading
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -24,6 +25,9 @@ from engines.native.weights.layers import Linear, Weights
 
 ALIGN = 64
 FIELDS = ("rank", "a", "b", "gain", "bias")
+
+_DORA_NORMS = threading.Lock()
+"""Adapters are read side by side, but there is room to dequantise only one matrix at a time."""
 
 Offsets = dict[str, dict[str, tuple[int, torch.Size]]]
 """For each module and each field of its `Update`, this gives the first element and the shape."""
@@ -191,8 +195,10 @@ def _fold(adapter: Adapter, module: str, base: Weights) -> dict[str, Tensor]:
         if low_rank.bias is not None:
             bias = low_rank.bias.float() * low_rank.scale
         if low_rank.magnitude is not None:
-            weight = base.weight(module) if weight is None else weight
-            norms = _row_norms(weight.T if module == spec.embedding else weight, low_rank)
+            with _DORA_NORMS:
+                weight = base.weight(module) if weight is None else weight
+                norms = _row_norms(weight.T if module == spec.embedding else weight, low_rank)
+                del weight
             gain = fields["gain"] = low_rank.magnitude.float() / norms
             fields["b"] *= gain
             bias = None if bias is None else bias * gain
