@@ -7,7 +7,7 @@ from typing import ClassVar
 import torch
 
 from engines.native.quantization.stored import StoredModule
-from engines.native.weights.quantized import QuantizedWeight
+from engines.native.weights.weight import Weight
 from engines.protocol import StartupError
 
 
@@ -31,9 +31,7 @@ class Format(ABC):
         """Return the size of what `read` returns, without reading the matrix."""
 
     @abstractmethod
-    def read(
-        self, stored: StoredModule, device: torch.device, dtype: torch.dtype
-    ) -> QuantizedWeight:
+    def read(self, stored: StoredModule, device: torch.device, dtype: torch.dtype) -> Weight:
         """Repack the tensors on the device, moving there those that are still in the file."""
 
 
