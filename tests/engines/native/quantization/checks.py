@@ -23,6 +23,12 @@ def check_answers(engine, plain, adapters=(None,)):
         Oracle(plain, adapter).check_greedy(PROMPT, answer.tokens, answer.logprobs)
 
 
+def mean_error(answer, plain, adapter=None):
+    """Return how far an answer to `PROMPT` is from PEFT's log-probabilities on `plain`."""
+    expected = Oracle(plain, adapter).logprobs(PROMPT, answer.tokens)
+    return float((torch.tensor(answer.logprobs) - torch.tensor(expected)).abs().mean())
+
+
 def read_weights(folder, dtype=torch.float32, device="cpu", **flags):
     """Return each quantised module's `Weight`, after checking the size that was foretold."""
     model = read_config(EngineConfig(model=str(folder), **flags))

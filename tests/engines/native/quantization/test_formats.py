@@ -9,9 +9,11 @@ from tests.engines.native.driver import HAS_C_KERNELS, Driver
 from tests.engines.native.models.families import make_family
 from tests.engines.native.models.test_checkpoints import copy_with, renamed
 from tests.engines.native.quantization.checks import (
+    PROMPT,
     both_decoders,
     check_answers,
     held_bytes,
+    mean_error,
     read_weights,
     settings_of,
     weights_of,
@@ -184,6 +186,17 @@ def test_the_files_may_change_once_the_engine_has_started(tiny_model, tmp_path, 
 def test_the_c_kernels_serve_expanded_weights(quantized):
     linears = weights_of(Driver(quantized("awq")[0])).linears
     assert {linear.weight.kind for linear in linears} == {("panels", torch.float32)}
+
+
+@both_decoders
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("awq", "float16"), ("gptq", "bfloat16"), ("fp8-block", "bfloat16")]
+)
+def test_16_bit_activations_stay_near_peft(quantized, adapters, name, dtype, model_impl):
+    model, plain = quantized(name)
+    engine = Driver(model, model_impl=model_impl, dtype=dtype, keep_quantized=True)
+    for adapter in adapters:
+        assert mean_error(engine.one(PROMPT, adapter), plain, adapter) < 0.02
 
 
 def test_the_proof_allows_for_activations_in_fp8(quantized, monkeypatch):

@@ -1,11 +1,9 @@
 """On a GPU the weights stay quantised, and the answers are near those of the dequantised model."""
 
 import pytest
-import torch
 
 from tests.engines.native.driver import Driver, request
-from tests.engines.native.quantization.checks import PROMPT, held_bytes, weights_of
-from tests.support.oracle import Oracle
+from tests.engines.native.quantization.checks import PROMPT, held_bytes, mean_error, weights_of
 
 CASES = [
     *(("fused", name) for name in ("ct-fp8-channel", "fp8-block", "modelopt-fp8-tensor")),
@@ -33,7 +31,6 @@ def test_a_format_is_served_quantised(quantized, adapters, model_impl, name):
     rounds_inputs = "fp8" in name and "weight-only" not in name
     answers = engine.run(*(request(PROMPT, adapter, max_tokens=16) for adapter in adapters))
     for adapter, answer in zip(adapters, answers, strict=True):
-        expected = Oracle(plain, adapter).logprobs(PROMPT, answer.tokens)
-        error = (torch.tensor(answer.logprobs) - torch.tensor(expected)).abs().mean()
+        error = mean_error(answer, plain, adapter)
         print(f"{name}, {adapter and adapter.name}: {error:.4f}")
         assert error < (MEAN_ERROR_WITH_FP8_ACTIVATIONS if rounds_inputs else MEAN_ERROR)

@@ -13,8 +13,12 @@ from tests.engines.native.driver import Driver
 from tests.engines.native.models.families import make_family
 from tests.engines.native.models.test_checkpoints import copy_with
 from tests.engines.native.models.test_refusals import refusal
-from tests.engines.native.quantization.checks import PROMPT, both_decoders, check_answers
-from tests.support.oracle import Oracle
+from tests.engines.native.quantization.checks import (
+    PROMPT,
+    both_decoders,
+    check_answers,
+    mean_error,
+)
 
 ATTENTION = "model.layers.1.self_attn"
 
@@ -105,13 +109,21 @@ def test_the_cache_is_rounded_with_the_checkpoints_scales(original, tmp_path, mo
         model = copy_with(original, tmp_path / str(scale), lambda found: found | scales)
         engine = Driver(model, kv_cache_dtype="fp8", model_impl=model_impl)
         assert engine.info.kv_cache_dtype == "fp8" and engine.info.quantization is None
-        answer = engine.one(PROMPT, max_tokens=16)
-        expected = Oracle(original).logprobs(PROMPT, answer.tokens)
-        return (torch.tensor(answer.logprobs) - torch.tensor(expected)).abs().mean()
+        return mean_error(engine.one(PROMPT, max_tokens=16), original)
 
     assert 1e-4 < error(0.05) < 0.05
     # With a scale this large, every key and value of the layer is rounded to zero.
     assert error(1e6) > 0.1
+
+
+@both_decoders
+def test_adapters_on_a_quantised_base_can_have_an_fp8_cache(quantized, adapters, model_impl):
+    model, plain = quantized("nf4-double")
+    engine = Driver(model, kv_cache_dtype="fp8", model_impl=model_impl, keep_quantized=True)
+    for adapter in adapters:
+        cold, cached = (engine.one(PROMPT, adapter, max_tokens=16) for _ in range(2))
+        assert cached.summary.cached_tokens
+        assert all(mean_error(answer, plain, adapter) < 0.05 for answer in (cold, cached))
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neox", "opt", "gemma4", "minicpm3"])
