@@ -4,10 +4,11 @@ python -m benchmarks.chart benchmarks/results/gpu.json docs/throughput.svg
 """
 
 import argparse
+from collections import Counter
 from html import escape
 from pathlib import Path
 
-from benchmarks.results import US, Row, columns, read, without_floods
+from benchmarks.results import US, Row, columns, pairs, read, without_floods
 
 WIDTH, LEFT, RIGHT, TOP = 760, 100, 130, 78
 BAR, GAP = 18, 14
@@ -22,9 +23,17 @@ def bar(x: float, y: float, width: float, height: float, colour: str) -> str:
     return f'<rect x="{x:g}" y="{y:g}" width="{width:.1f}" height="{height:g}" fill="{colour}"/>'
 
 
+def main_columns(rows: list[Row]) -> list[str]:
+    """Return loraplex and its peers, in each format in which both ran several workloads."""
+    counts = Counter(row.column for row in rows)
+    names = [name for name in columns(rows) if counts[name] >= min(2, max(counts.values()))]
+    compared = {name for pair in pairs(names) if not pair[1].startswith(US) for name in pair}
+    return [name for name in names if name in compared] or names
+
+
 def draw(rows: list[Row]) -> str:
     names = columns(rows)
-    peer = next((name for name in names if not name.startswith(US)), None)
+    peers = {ours: theirs for ours, theirs in pairs(names) if not theirs.startswith(US)}
     ours = sum(name.startswith(US) for name in names)
     colours = [OURS[i % len(OURS)] for i in range(ours)]
     colours += [OTHERS[i % len(OTHERS)] for i in range(len(names) - ours)]
@@ -40,13 +49,13 @@ def draw(rows: list[Row]) -> str:
     y = TOP
     for workload in dict.fromkeys(row.key[1] for row in rows):
         shapes.append(text(LEFT - 10, y + 13, workload, 'text-anchor="end" font-weight="600"'))
-        theirs = found.get((peer or "", workload))
         for name, colour in zip(names, colours, strict=True):
             if (row := found.get((name, workload))) is None:
                 continue
             rate = row.result.tokens_per_second
             label = f"{rate:,.0f}"
-            if name.startswith(US) and theirs and theirs.sitting == row.sitting:
+            theirs = found.get((peers.get(name, ""), workload))
+            if theirs and theirs.sitting == row.sitting:
                 label += f" ({rate / theirs.result.tokens_per_second:.2f}\N{MULTIPLICATION SIGN})"
             shapes.append(bar(LEFT, y, rate * scale, BAR - 2, colour))
             shapes.append(text(round(LEFT + rate * scale + 6), y + 13, label))
@@ -70,11 +79,16 @@ def main() -> None:
     )
     parser.add_argument("results", type=Path, nargs="+")
     parser.add_argument("svg", type=Path)
+    parser.add_argument("--columns", nargs="+", help="default: those that have a peer")
     options = parser.parse_args()
     if options.svg.suffix != ".svg":
         parser.error("the last argument is the .svg file to write")
     if not (rows := without_floods(read(options.results))):
         parser.error("the results hold no workload that measures throughput")
+    names = options.columns or main_columns(rows)
+    if unknown := set(names) - set(columns(rows)):
+        parser.error(f"no column is named {unknown.pop()!r}; choose from {columns(rows)}")
+    rows = [row for row in rows if row.column in names]
     options.svg.write_text(draw(rows), encoding="utf-8")
 
 

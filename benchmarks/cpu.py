@@ -16,7 +16,8 @@ import psutil
 from huggingface_hub import snapshot_download
 
 from app.cli.bench.workloads import CPU
-from benchmarks.comparison import SMALL_MODEL, Comparison, make_parser, say
+from benchmarks.comparison import SMALL_MODEL, Comparison, loraplex_command, make_parser, say
+from benchmarks.results import US
 
 PEER = "llama-server"
 SLOTS = max(workload.clients for workload in CPU)
@@ -77,12 +78,7 @@ def run_peer(comparison: Comparison, model: Path) -> None:
     command += ["--parallel", SLOTS, "--ctx-size", SLOTS * 256]
     command += ["--cache-ram", 0]  # No prompt is sent twice, so caching would only cost time.
     command += ["--lora", ",".join(map(str, adapters)), *shlex.split(options.peer_flags)]
-    server = comparison.server(PEER)
-    server.start(command)
-    try:
-        comparison.measure(column, server, chosen)
-    finally:
-        server.stop()
+    comparison.measure_alone(column, comparison.server(PEER), command, chosen)
 
 
 def main() -> int:
@@ -96,9 +92,10 @@ def main() -> int:
         run_peer(comparison, model)
     if "us" in options.sides:
         arguments = [model, "--device", "cpu", "--adapters", comparison.work / "r16"]
-        for column in comparison.variants:
+        for column, (checkout, flags) in comparison.columns.items():
             if chosen := comparison.wanted(column, CPU):
-                comparison.run_loraplex(column, arguments, chosen)
+                command = loraplex_command(checkout, [*arguments, *flags])
+                comparison.measure_alone(column, comparison.server(US), command, chosen)
     return comparison.finish()
 
 

@@ -1,62 +1,82 @@
 """loraplex beside vLLM on one GPU, with a 7B-shaped model of random weights.
 
-    python -m benchmarks.gpu run --bundle vllm-bundle.tar.xz     # everything, about 25 minutes
+    python -m benchmarks.gpu run --bundle vllm-bundle.tar.xz     # every variant
 
 or in steps, with other work between them:
 
-    python -m benchmarks.gpu start --bundle vllm-bundle.tar.xz   # vLLM starts, detached
-    python -m benchmarks.gpu run --sides peer                    # waits for it, measures, stops it
-    python -m benchmarks.gpu run --sides us --flags= --flags=--deterministic
-    python -m benchmarks.gpu run --sides us --workloads neighbour --checkout . --checkout ../before
-    python -m benchmarks.gpu status                              # or stop
+    python -m benchmarks.gpu build --sides us                    # only write the models
+    python -m benchmarks.gpu start --bundle vllm-bundle.tar.xz   # the first servers start, detached
+    python -m benchmarks.gpu run --missing --deadline 560        # repeat until nothing is missing
+    python -m benchmarks.gpu measure --workloads mixed --keep    # as `run`, but starts no server
+    python -m benchmarks.gpu run --variants bf16 fp8 --workloads single mixed
+    python -m benchmarks.gpu run --variants bf16 --checkout . --checkout ../before
+    python -m benchmarks.gpu status
+    python -m benchmarks.gpu stop                                # all, or --variants, or --sides
 
-vLLM's three servers start together and nearly fill an 80 GB card, so they are measured first and
-stopped before loraplex starts. Only one server is under load at a time. A failed or killed call
-leaves vLLM running, since it is slow to start: go on with `run --missing`, or end with `stop`.
+Servers start in waves, as many at once as fit the GPU. When all of a wave are ready, they take
+turns under load, and each is stopped after its last workload. A call that is killed, or reaches its
+deadline, leaves them running: go on with `run --missing`, or end with `stop`.
 """
 
 import argparse
+import math
+import re
 import shlex
 import shutil
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from app.cli.bench.workloads import CPU_FLOOD, GPU, BenchError, Workload
-from benchmarks.comparison import SMALL_MODEL, Comparison, make_parser, say
-from benchmarks.results import US
-from benchmarks.servers import ROOT
+import psutil
 
-PEER = "vLLM"
-DEVICE_ROOM = 32
-PEER_SERVERS = {  # Each server has an adapter folder (None turns LoRA off) and its workloads.
-    "vllm-base": (None, ["base"]),
-    "vllm-r16": ("r16", ["single", "mixed", "churn", "fanout", "neighbour"]),
-    "vllm-mix": ("mix", ["ranks", "churn-ranks"]),
-}
-# This holds 56,000 tokens. 64 requests of 640 tokens fit, and the flood of `neighbour` does not.
-KV_CACHE_BYTES = 3 * 2**30
+from app.cli.bench.workloads import CPU_FLOOD, GPU, WORKLOADS, Workload
+from benchmarks.comparison import SMALL_MODEL, Comparison, loraplex_command, make_parser, say
+from benchmarks.results import US
+from benchmarks.servers import ROOT, stop_all
+from benchmarks.variants import DEVICE_ROOM, GIB, VARIANTS, ServerPlan, next_wave, plans_of
+
+# The rows that matter most come first, in case time runs out. `churn-ranks` and `neighbour` are
+# slow, and run only when they are named.
+DEFAULT_WORKLOADS = ["mixed", "single", "base", "single-base", "long", "fanout", "ranks", "churn"]
+SPARE_GIB = 6
+"""This much of the GPU is left out of the plan, for what loading takes and gives back."""
 SMALL_FLOOD = replace(CPU_FLOOD, alone_seconds=1, head_start_seconds=0.5, beside_seconds=3)
+SMALL_DIVISOR = 64
+"""With --small, the KV cache and the adapters get this many times less memory."""
+LAYERS = 28
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = make_parser(__doc__, "gpu", GPU)
+    parser.set_defaults(workloads=DEFAULT_WORKLOADS)
     add = parser.add_argument
-    add("action", choices=["run", "start", "status", "stop"])
-    add("--bundle", type=Path, help="from peer-vllm/pack.sh; needed to start vLLM")
+    add("action", choices=["run", "build", "start", "measure", "status", "stop"])
+    add("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
+    add("--bundle", type=Path, help="from peer-vllm/pack.sh; the first call keeps a copy")
     add("--tokenizer", type=Path, help=f"a folder with {SMALL_MODEL}'s; default: from the Hub")
-    add("--cold", action="store_true", help="start loraplex with an empty Triton cache")
-    add("--keep", action="store_true", help="leave vLLM running once it is measured")
+    add("--cold", action="store_true", help="start the first loraplex alone, with an empty cache")
+    add("--keep", action="store_true", help="leave the last wave running once it is measured")
     add("--peer-flags", default="", help="more flags for vLLM")
     add("--peer-script", type=Path, default=ROOT / "benchmarks" / "peer-vllm" / "serve.sh")
-    add("--kv-cache-bytes", type=int, default=KV_CACHE_BYTES, help="of every server")
+    add("--gpu-memory", type=float, metavar="GIB", help="for a wave; default: nearly all")
     add("--small", action="store_true", help="rehearse with a tiny model and short workloads")
+    add("--layers", type=int, help="rehearse with so many layers; this compiles the real kernels")
     options = parser.parse_args(argv)
-    if options.small and options.work == parser.get_default("work"):
-        options.work = options.work.with_name(f"{options.work.name}-small")
+    if options.layers is not None and not 1 <= options.layers <= LAYERS:
+        parser.error(f"--layers must be between 1 and {LAYERS}")
+    if options.small or options.layers:
+        # A rehearsal has its own model, and its figures must not replace real ones.
+        if options.work == parser.get_default("work"):
+            size = f"{'small' if options.small else '7b'}-{options.layers or 'all'}"
+            options.work = options.work.with_name(f"{options.work.name}-{size}")
+        if options.out == parser.get_default("out"):
+            options.out = options.work / "out"
+        options.gpu_memory = options.gpu_memory or math.inf  # The estimates are for the full size.
     return options
 
 
@@ -67,13 +87,6 @@ def nvidia_smi(fields: str) -> str:
     return subprocess.run(command, capture_output=True, text=True).stdout.partition("\n")[0]
 
 
-def workloads(comparison: Comparison, column: str) -> list[Workload]:
-    chosen = comparison.wanted(column, GPU)
-    if not comparison.options.small:
-        return chosen
-    return [scaled_down(workload) for workload in chosen]
-
-
 def scaled_down(workload: Workload) -> Workload:
     if workload.flood:
         return replace(workload, flood=SMALL_FLOOD)
@@ -81,121 +94,266 @@ def scaled_down(workload: Workload) -> Workload:
     return replace(workload, clients=clients, requests=6, input_tokens=32, output_tokens=4)
 
 
-def build(comparison: Comparison) -> None:
-    options, model = comparison.options, comparison.work / "model"
-    if not model.exists():
+class Sitting:
+    """This starts, measures and stops the servers that one call asks for."""
+
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.options = options
+        self.comparison = Comparison("gpu", options, nvidia_smi("name"))
+        self.work = self.comparison.work
+        self.checkouts: dict[str, Path] = {}
+        self.plans = list(self._plan())
+        self._cold = options.cold
+        self._bundle = self.work / "vllm-bundle.tar.xz"
+
+    def _plan(self) -> Iterable[ServerPlan]:
+        for name, variant in VARIANTS.items():
+            side = "peer" if variant.is_peer else "us"
+            if name not in self.options.variants or side not in self.options.sides:
+                continue
+            if variant.column != US:
+                yield from plans_of(name, variant)
+                continue
+            for column, (checkout, flags) in self.comparison.columns.items():
+                if column != US and any(
+                    column == VARIANTS[n].column for n in self.options.variants
+                ):
+                    continue  # A named variant has the same flags.
+                self.checkouts[column] = checkout
+                own_name = re.sub(r"\W+", "-", column.replace(US, name, 1)).strip("-")
+                yield from plans_of(own_name, replace(variant, column=column, flags=tuple(flags)))
+
+    def wanted(self, plan: ServerPlan) -> list[Workload]:
+        return self.comparison.wanted(plan.variant.column, plan.workloads)
+
+    def unfinished(self) -> list[ServerPlan]:
+        return [plan for plan in self.plans if self.wanted(plan)]
+
+    def running(self) -> list[ServerPlan]:
+        return [plan for plan in self.unfinished() if self.comparison.server(plan.name).running]
+
+    def run(self) -> None:
+        self.note_crashes()
+        while self.unfinished():
+            if not self.running():
+                self.start_wave()
+            if not self.wait_for_all():
+                break
+            self.measure_wave()
+            if self.running():  # The deadline has passed.
+                break
+        self.print_missing()
+
+    def measure(self) -> None:
+        """Measure the servers that earlier calls started. One that has gone is not replaced."""
+        if self.wait_for_all():
+            self.measure_wave()
+        self.print_missing()
+
+    def print_missing(self) -> None:
+        for plan in self.unfinished():
+            names = " ".join(workload.name for workload in self.wanted(plan))
+            say(f"still missing from {plan.variant.column}: {names}")
+
+    def note_crashes(self) -> None:
+        """With --missing, fail a server that exited between calls instead of starting it again."""
+        for plan in self.unfinished():
+            server = self.comparison.server(plan.name)
+            if self.options.missing and server.crashed:
+                self.comparison.wait(plan.variant.column, server, self.wanted(plan))
+
+    def build(self) -> None:
+        """Write the model and the adapters, and meanwhile unpack vLLM."""
+        options, make = self.options, self.comparison.make
+        needs_peer = any(plan.variant.is_peer for plan in self.unfinished())
+        if needs_peer and not self._bundle.exists():
+            if options.bundle is None or not options.bundle.is_file():
+                sys.exit("To start vLLM, give --bundle: see peer-vllm/README.md.")
+            # The files are copied because the checkout may change while a server is starting.
+            shutil.copyfile(options.peer_script, self.work / "serve.sh")
+            shutil.copyfile(options.bundle, self._bundle)
         tokenizer = options.tokenizer
-        if tokenizer is None:
+        if tokenizer is None and not (self.work / "model").exists():
             from huggingface_hub import snapshot_download
 
             tokenizer = snapshot_download(SMALL_MODEL, allow_patterns="tokenizer*")
-        shape = "small" if options.small else "7b"
-        comparison.make("model", "model", "--tokenizer", tokenizer, "--shape", shape)
-    for prefix, files, ranks in ("r16", 128, [16]), ("mix", 32, [8, 16, 32, 64]):
-        arguments = ["--model", model, "--prefix", prefix, "--count", 128, "--files", files]
-        comparison.make(prefix, "adapters", *arguments, "--ranks", *ranks)
+        shape = ["--shape", "small" if options.small else "7b"]
+        if options.layers:
+            shape += ["--layers", options.layers]
+        with ThreadPoolExecutor(4) as threads:
+            jobs = [threads.submit(make, "model", "model", "--tokenizer", tokenizer, *shape)]
+            for prefix, files, ranks in ("r16", 128, [16]), ("mix", 32, [8, 16, 32, 64]):
+                arguments = [*shape, "--prefix", prefix, "--count", 128, "--files", files]
+                jobs.append(threads.submit(make, prefix, "adapters", *arguments, "--ranks", *ranks))
+            if needs_peer:
+                subprocess.run(["bash", self.work / "serve.sh", self._bundle], check=True)
+            for job in jobs:
+                job.result()
 
+    def quantize(self) -> None:
+        """Write the quantised copies of the model. A server whose copy fails will say so."""
+        names = {plan.variant.checkpoint for plan in self.unfinished()} - {None}
 
-def peer_workloads(comparison: Comparison) -> dict[str, list[Workload]]:
-    """Return the vLLM servers that this call needs, with their workloads."""
-    wanted = workloads(comparison, PEER)
-    by_server = {
-        name: [w for w in wanted if w.name in own] for name, (_, own) in PEER_SERVERS.items()
-    }
-    return {name: chosen for name, chosen in by_server.items() if chosen}
+        def write(name: str) -> None:
+            arguments = ["--model", self.work / "model", "--format", name]
+            try:
+                self.comparison.make(name, "quantized", *arguments)
+            except subprocess.CalledProcessError:
+                say(f"FAILED to write {self.work / name}")
 
+        with ThreadPoolExecutor() as threads:
+            list(threads.map(write, names))
 
-def start_peer(comparison: Comparison, name: str) -> None:
-    options, (adapters, _) = comparison.options, PEER_SERVERS[name]
-    if options.bundle is None or not options.bundle.is_file():
-        sys.exit(f"{name} is not running. To start it, give --bundle: see peer-vllm/README.md.")
-    # The files are copied because the checkout may change while the server is starting.
-    script = shutil.copyfile(options.peer_script, comparison.work / f"{name}.sh")
-    bundle = shutil.copyfile(options.bundle, comparison.work / f"{name}.tar.xz")
-    command = ["bash", script, bundle, comparison.work / "model"]
-    command += [comparison.work / adapters if adapters else "-", "{port}"]
-    command += ["--kv-cache-memory-bytes", options.kv_cache_bytes, "--gpu-memory-utilization", 0.1]
-    # The cache is outside --work, since compiled code cannot be loaded from a noexec /dev/shm.
-    cache = Path(tempfile.gettempdir(), f"loraplex-{name}-cache")
-    say(f"starting {name}")
-    comparison.server(name).start(
-        [*command, *shlex.split(options.peer_flags)], {"VLLM_CACHE_ROOT": str(cache)}
-    )
+    def start_wave(self) -> None:
+        self.build()
+        running = self.running()
+        waiting = [plan for plan in self.unfinished() if plan not in running]
+        if self.options.keep and not running:  # This call's own servers make way for its next.
+            stop_all(self.comparison.server(plan.name) for plan in self.plans)
+        taken = sum(float(s.noted("gib") or 0) for s in self.comparison.servers() if s.running)
+        wave = next_wave(waiting, self._gpu_gib() - taken, idle=not taken)
+        if waiting and not wave and not running:
+            sys.exit(
+                "Servers of earlier calls fill the GPU. Measure them, or end them with `stop`."
+            )
+        ours = [plan for plan in wave if not plan.variant.is_peer]
+        if self._cold and ours and self.wait_for_all():
+            self.quantize()
+            self._start_cold(ours.pop(0))
+        for plan in wave:
+            if plan.variant.is_peer:
+                self._start(plan)
+        self.quantize()  # vLLM's imports take longer than this, and need no GPU memory.
+        for plan in ours:
+            self._start(plan)
 
-
-def start_peers(comparison: Comparison) -> None:
-    for name in peer_workloads(comparison):
-        if not comparison.server(name).running:
-            start_peer(comparison, name)
-
-
-def run_peers(comparison: Comparison) -> None:
-    by_server = peer_workloads(comparison)
-    # A server that is still starting would take GPU time from the one being measured.
-    deadline = time.monotonic() + comparison.options.ready_timeout
-    for name in list(by_server):
-        say(f"waiting for {name}")
-        try:
-            comparison.server(name).wait(max(deadline - time.monotonic(), 0))
-        except BenchError as error:
-            comparison.fail(comparison.server(name), error)
-            del by_server[name]
-    say(f"GPU memory used and in all: {nvidia_smi('memory.used,memory.total')}")
-    for name, chosen in by_server.items():
-        server = comparison.server(name)
-        if (
-            comparison.measure(PEER, server, chosen, room=DEVICE_ROOM)
-            and not comparison.options.keep
+    def wait_for_all(self) -> bool:
+        """Say whether every start has ended by the deadline. One would disturb a measurement."""
+        comparison = self.comparison
+        for plan in self.unfinished():
+            server = comparison.server(plan.name)
+            if server.running or server.crashed:
+                comparison.wait(plan.variant.column, server, self.wanted(plan))
+        while not comparison.out_of_time and any(
+            server.starting and server.age < self.options.ready_timeout
+            for server in comparison.servers()
         ):
-            server.stop()
+            time.sleep(0.5)
+        return not comparison.out_of_time
 
+    def measure_wave(self) -> None:
+        comparison, wave = self.comparison, self.running()
+        self.print_status()
+        for name in self.options.workloads:
+            workload = scaled_down(WORKLOADS[name]) if self.options.small else WORKLOADS[name]
+            servers = {
+                plan.variant.column: comparison.server(plan.name)
+                for plan in wave
+                if WORKLOADS[name] in self.wanted(plan)
+            }
+            comparison.measure(workload, servers, room=DEVICE_ROOM)
+            if not self.options.keep:
+                stop_all(comparison.server(plan.name) for plan in wave if not self.wanted(plan))
 
-def run_loraplex(comparison: Comparison) -> None:
-    work, options = comparison.work, comparison.options
-    flags = [work / "model", "--max-model-len", 4096, "--kv-cache-memory", options.kv_cache_bytes]
-    flags += ["--adapters", work / "r16", "--adapters", work / "mix", "--max-loras", DEVICE_ROOM]
-    # The 32 adapters of `ranks` take 4.5 GiB, the 128 of `churn` 10, and those of `churn-ranks` 18.
-    flags += ["--adapter-memory", "5GiB", "--adapter-host-memory", "20GiB"]
-    with tempfile.TemporaryDirectory() as cache:
-        env, cold = ({"TRITON_CACHE_DIR": cache} if options.cold else {}), options.cold
-        for column in comparison.variants:
-            if chosen := workloads(comparison, column):
-                say(f"GPU memory free: {nvidia_smi('memory.free')}")
-                comparison.run_loraplex(column, flags, chosen, env=env, cold=cold, room=DEVICE_ROOM)
-                cold = False
+    def stop(self) -> None:
+        """Stop the servers of the chosen variants, or every server if none was left out."""
+        options = self.options
+        if set(options.variants) == set(VARIANTS) and set(options.sides) == {"peer", "us"}:
+            stop_all(self.comparison.servers())
+        else:
+            stop_all(self.comparison.server(plan.name) for plan in self.plans)
 
+    def print_status(self) -> None:
+        for server in self.comparison.servers():
+            name = server.folder.name
+            if server.ready:
+                say(f"{name} is ready at {server.url}, after {server.wait(0)} s")
+            elif server.running:
+                say(f"{name} has been starting for {server.age:.0f} s: {server.log_tail(1)}")
+            elif server.crashed:
+                say(f"{name} has exited:\n{server.log_tail(8)}")
+        host, work = psutil.virtual_memory().available, shutil.disk_usage(self.work).free
+        say(
+            f"Free: {nvidia_smi('memory.free')} on the GPU, {host / GIB:.0f} GiB on the host, "
+            f"{work / GIB:.0f} GiB in {self.work}"
+        )
 
-def print_status(comparison: Comparison) -> None:
-    for name in PEER_SERVERS:
-        server = comparison.server(name)
-        if server.ready:
-            say(f"{name} is ready at {server.url}, after {server.wait(0)} s")
-        elif server.folder.exists():
-            say(f"{name} is {'starting' if server.running else 'not running'}")
-            print(server.log_tail(2))
-    say(f"GPU memory free: {nvidia_smi('memory.free')}")
+    def _gpu_gib(self) -> float:
+        if self.options.gpu_memory:
+            return float(self.options.gpu_memory)
+        total = re.match(r"(\d+) MiB", nvidia_smi("memory.total"))
+        return int(total[1]) / 1024 - SPARE_GIB if total else math.inf
+
+    def _start(self, plan: ServerPlan, **more_env: str) -> None:
+        say(f"starting {plan.name}, in about {plan.gpu_gib:.0f} GiB")
+        server = self.comparison.server(plan.name)
+        command, env = self._vllm(plan) if plan.variant.is_peer else (self._loraplex(plan), {})
+        server.start(command, env | more_env)
+        server.note("gib", plan.gpu_gib)
+        starting = [other for other in self.comparison.servers() if other.starting]
+        if len(starting) > 1:
+            for other in starting:
+                other.note("shared-start")
+
+    def _start_cold(self, plan: ServerPlan) -> None:
+        """Time a start with an empty Triton cache of its own."""
+        self._cold = False
+        self._start(plan, TRITON_CACHE_DIR=tempfile.mkdtemp(prefix="loraplex-triton-"))
+        server = self.comparison.server(plan.name)
+        server.note("cold")
+        self.comparison.wait(plan.variant.column, server, self.wanted(plan))
+
+    def _bytes(self, gib: float) -> int:
+        if self.options.small:
+            return int(gib * GIB) // SMALL_DIVISOR
+        return int(gib * GIB * (self.options.layers or LAYERS) / LAYERS)
+
+    def _vllm(self, plan: ServerPlan) -> tuple[list[object], dict[str, str]]:
+        [(folder, count)] = plan.adapters.items() or [(None, 0)]
+        command: list[object] = ["bash", self.work / "serve.sh", self._bundle, self.work / "model"]
+        command += [self.work / folder if folder else "-", "{port}"]
+        command += ["--max-model-len", plan.max_model_len]
+        command += ["--kv-cache-memory-bytes", self._bytes(plan.kv_cache_gib)]
+        # With a fixed KV cache, this share only says how much memory must be free at the start.
+        command += ["--gpu-memory-utilization", 0.05]
+        command += [*plan.variant.flags, *shlex.split(self.options.peer_flags)]
+        # The cache is outside --work, since compiled code cannot be loaded from a noexec /dev/shm.
+        cache = Path(tempfile.gettempdir(), f"{self.work.name}-{plan.name}-cache")
+        return command, {"VLLM_CACHE_ROOT": str(cache), "PEER_ADAPTERS": str(count)}
+
+    def _loraplex(self, plan: ServerPlan) -> list[object]:
+        variant = plan.variant
+        flags: list[object] = [self.work / (variant.checkpoint or "model")]
+        flags += ["--max-model-len", plan.max_model_len, "--max-loras", DEVICE_ROOM]
+        for folder in plan.adapters:
+            flags += ["--adapters", self.work / folder]
+        # Fixed sizes keep a server's memory from depending on what the others have taken so far.
+        flags += ["--kv-cache-memory", self._bytes(plan.kv_cache_gib)]
+        flags += ["--adapter-memory", self._bytes(plan.adapter_gib)]
+        # The 128 adapters of `churn` take 10 GiB, and those of `churn-ranks` 18.
+        flags += ["--adapter-host-memory", "20GiB", *variant.flags]
+        return loraplex_command(self.checkouts.get(variant.column, ROOT), flags)
 
 
 def main(argv: list[str] | None = None) -> int:
     options = parse(argv)
-    comparison = Comparison("gpu", options, nvidia_smi("name"))
-    if options.action != "status":
-        comparison.server(US).stop()  # A killed call may have left loraplex running.
-    if options.action == "stop":
-        for name in PEER_SERVERS:
-            comparison.server(name).stop()
-    elif options.action != "status":
-        build(comparison)
-        if "peer" in options.sides:
-            start_peers(comparison)
-    if options.action != "run":
-        print_status(comparison)
-        return 0
-    if "peer" in options.sides:
-        run_peers(comparison)
-    if "us" in options.sides:
-        run_loraplex(comparison)
-    return comparison.finish()
+    sitting = Sitting(options)
+    if options.action == "run":
+        sitting.run()
+        return sitting.comparison.finish()
+    if options.action == "measure":
+        sitting.measure()
+        return sitting.comparison.finish()
+    if options.action == "build":
+        sitting.build()
+        sitting.quantize()
+    elif options.action == "start":
+        sitting.note_crashes()
+        sitting.start_wave()
+    elif options.action == "stop":
+        sitting.stop()
+    sitting.print_status()
+    return 0
 
 
 if __name__ == "__main__":

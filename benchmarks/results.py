@@ -22,8 +22,9 @@ from app.cli.bench.result import Result
 from app.cli.bench.workloads import WORKLOADS
 
 US = "loraplex"
-# These are estimated upper bounds for the 7B shape, in tokens a second. They count the GEMMs of
-# prefill, plus each decode step's GEMMs, KV reads and bytes of distinct adapters.
+# These are estimated upper bounds for the 7B shape in bf16, in tokens a second. They count the
+# GEMMs of prefill, plus each decode step's GEMMs, KV reads and bytes of distinct adapters. That of
+# `long` also counts the attention of prefill, at cuDNN's speed.
 H200_LIMITS = {
     "base": 6700,
     "single": 255,
@@ -31,12 +32,15 @@ H200_LIMITS = {
     "ranks": 6100,
     "churn": 6400,
     "fanout": 6900,
+    "long": 290,
 }
+WITHOUT_ADAPTERS = {"single": "single-base", "mixed": "base"}
+"""Each of these workloads has a twin that sends the same load to the base model."""
 
 
 class Row(Struct, frozen=True, kw_only=True, omit_defaults=True):
     column: str
-    """The column is the peer's name, or `loraplex` with any other checkout and extra flags."""
+    """The column is the server's name, then any format, other checkout or extra flags."""
     result: Result
     hardware: str
     sitting: str
@@ -45,6 +49,9 @@ class Row(Struct, frozen=True, kw_only=True, omit_defaults=True):
     ready_seconds: float
     cold: bool = False
     """This is true if the server started with empty compiler caches."""
+    shared_start: bool = False
+    """This is true if others started at the same time, so `ready_seconds` is an upper bound."""
+    weight_bytes: int | None = None
     promotion: dict[str, float] | None = None
     disturbed: bool = False
     """This is true if another server was starting during the measurement."""
@@ -85,9 +92,36 @@ def columns(rows: list[Row]) -> list[str]:
     return sorted({row.column for row in rows}, key=lambda name: (not name.startswith(US), name))
 
 
+def pairs(names: list[str]) -> list[tuple[str, str]]:
+    """Return the columns to compare: loraplex with its peers, then its variants with its default.
+
+    A peer in a format, such as `vLLM FP8`, is compared with loraplex in that format. So is
+    a column that adds flags to a format.
+    """
+    found = []
+    for peer in (name for name in names if not name.startswith(US)):
+        _, _, variant = peer.partition(" ")
+        alike = [name for name in names if variant and name.startswith(f"{US} {variant}")]
+        alike = [name for name in alike if " --" not in name]
+        found += [(name, peer) for name in alike or [US] if name in names]
+    for name in (name for name in names if name.startswith(US) and name != US):
+        without_flags, _, flags = name.partition(" --")
+        default = without_flags if flags and without_flags in names else US
+        if default in names:
+            found.append((name, default))
+    return found
+
+
 def without_floods(rows: list[Row]) -> list[Row]:
     """Return the rows that measure throughput. A flood's rate is not compared with theirs."""
     return [row for row in rows if row.result.neighbour is None]
+
+
+def summary(rows: list[Row]) -> str:
+    """Return the tables of throughput alone."""
+    if not (plain := without_floods(rows)):
+        return ""
+    return "\n\n".join(["Output tokens a second:", _throughput(plain), *_ratios(plain)])
 
 
 def markdown(rows: list[Row]) -> str:
@@ -95,8 +129,7 @@ def markdown(rows: list[Row]) -> str:
         return "Nothing has been measured.\n"
     parts = []
     if plain := without_floods(rows):
-        parts += ["Output tokens a second:", _throughput(plain)]
-        parts += ["Median / p99, in ms:", _latency(plain)]
+        parts += [summary(plain), "Median / p99, in ms:", _latency(plain)]
     for workload in dict.fromkeys(row.key[1] for row in rows if row.result.neighbour):
         parts += _neighbour(workload, [row for row in rows if row.key[1] == workload])
     return "\n\n".join([*parts, "\n".join(f"- {note}" for note in _notes(rows))]) + "\n"
@@ -104,23 +137,49 @@ def markdown(rows: list[Row]) -> str:
 
 def _throughput(rows: list[Row]) -> str:
     names = columns(rows)
-    others = [name for name in names if name != US] if US in names else []
-    # The ratios compare loraplex with each peer, and each variant of loraplex with the default.
-    pairs = [(name, US) if name.startswith(US) else (US, name) for name in others]
     limits = any(row.key[1] in H200_LIMITS for row in rows)
     found = {row.key: row for row in rows}
-    head = ["Workload", *names, *(f"{a} / {b}" for a, b in pairs)]
-    if limits:
-        head.append("Limit on an H200")
-    lines = [head]
+    lines = [["Workload", *names, *["bf16 limit on an H200"] * limits]]
     for workload in dict.fromkeys(row.key[1] for row in rows):
-        line = [f"`{workload}`"]
-        line += [_rate(found.get((name, workload))) for name in names]
-        line += [_ratio(found.get((a, workload)), found.get((b, workload))) for a, b in pairs]
+        line = [f"`{workload}`", *(_rate(found.get((name, workload))) for name in names)]
         if limits:
             line.append(f"{H200_LIMITS[workload]:,}" if workload in H200_LIMITS else "-")
         lines.append(line)
-    return _table(lines)
+    if sizes := {row.column: row.weight_bytes for row in rows if row.weight_bytes}:
+        cells = [f"{sizes[name] / 2**30:.1f}" if name in sizes else "-" for name in names]
+        lines.append(["Weights, GiB", *cells, *["-"] * limits])
+    starts = [_ready([row for row in rows if row.column == name]) for name in names]
+    lines.append(["Ready, s", *starts, *["-"] * limits])
+    return table(lines)
+
+
+def _ready(rows: list[Row]) -> str:
+    """Describe the cold start of a column if it had one, and otherwise its slowest start."""
+    row = max(rows, key=lambda row: (row.cold, row.ready_seconds))
+    seconds = f"{row.ready_seconds:.0f}"
+    if row.shared_start:
+        return f"at most {seconds}"
+    return f"{seconds}, cold" if row.cold else seconds
+
+
+def _ratios(rows: list[Row]) -> list[str]:
+    found = {row.key: row for row in rows}
+    workloads = list(dict.fromkeys(row.key[1] for row in rows))
+    same = {name: name for name in workloads}
+    lines = []
+    for ours, theirs in pairs(columns(rows)):
+        matches = {f"{ours} / {theirs}": same}
+        if not theirs.startswith(US):
+            matches[f"{ours} / {theirs} with no adapter"] = WITHOUT_ADAPTERS
+        for title, match in matches.items():
+            cells = [
+                _ratio(found.get((ours, name)), found.get((theirs, match.get(name, ""))))
+                for name in workloads
+            ]
+            if set(cells) != {"-"}:
+                lines.append([title, *cells])
+    head = ["Ratio", *(f"`{name}`" for name in workloads)]
+    return [table([head, *lines])] if lines else []
 
 
 def _rate(row: Row | None) -> str:
@@ -143,7 +202,7 @@ def _latency(rows: list[Row]) -> str:
         result = row.result
         times = map(latency_text, (result.first_token_ms, result.between_tokens_ms))
         lines.append([f"`{result.workload.name}`", row.column, *times, str(len(result.runs))])
-    return _table(lines)
+    return table(lines)
 
 
 def _neighbour(workload: str, rows: list[Row]) -> list[str]:
@@ -155,9 +214,9 @@ def _neighbour(workload: str, rows: list[Row]) -> list[str]:
     rates = ", ".join(f"{_rate(row)} from {row.column}" for row in rows)
     return [
         f"`{workload}`, in ms; pairs are median / p99:",
-        _table(quiet),
+        table(quiet),
         f"The flood's output tokens a second: {rates}.",
-        _table(flood),
+        table(flood),
     ]
 
 
@@ -181,10 +240,12 @@ def _notes(rows: list[Row]) -> Iterable[str]:
 
 def _start_time(row: Row) -> str:
     seconds = f"{row.ready_seconds:.0f} s"
+    if row.shared_start:
+        return f"at most {seconds} (others started meanwhile)"
     return f"{seconds} (cold caches)" if row.cold else seconds
 
 
-def _table(lines: list[list[str]]) -> str:
+def table(lines: list[list[str]]) -> str:
     head, *body = lines
     return "\n".join(f"| {' | '.join(line)} |" for line in [head, ["---"] * len(head), *body])
 

@@ -3,20 +3,24 @@
 import contextlib
 import http.client
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+from pydantic import ByteSize, TypeAdapter
 
 from app.cli.bench.workloads import BenchError
 
 ROOT = Path(__file__).resolve().parents[1]
+_GRACE_SECONDS = 1
 
 
 def free_port() -> int:
@@ -50,11 +54,40 @@ class DetachedServer:
     def ready(self) -> bool:
         return self.running and (self.folder / "ready").exists()
 
+    @property
+    def starting(self) -> bool:
+        return self.running and not (self.folder / "ready").exists()
+
+    @property
+    def crashed(self) -> bool:
+        """Say whether the server has exited without being stopped."""
+        return (self.folder / "pid").exists() and not self.running
+
+    @property
+    def age(self) -> float:
+        """Return the seconds since the server was started."""
+        return time.time() - (self.folder / "pid").stat().st_mtime
+
+    @property
+    def weight_bytes(self) -> int | None:
+        """Return the size of the weights as loraplex or vLLM logged it, which is rounded."""
+        found = re.search(r"(?:memory +weights|Model loading took) ([\d.]+ \w+)", self._log())
+        return int(TypeAdapter(ByteSize).validate_python(found[1])) if found else None
+
+    def note(self, name: str, value: object = "") -> None:
+        """Keep a fact about this start of the server, for later calls."""
+        (self.folder / f"{name}.note").write_text(str(value))
+
+    def noted(self, name: str) -> str | None:
+        file = self.folder / f"{name}.note"
+        return file.read_text() if file.exists() else None
+
     def start(self, command: Sequence[object], env: Mapping[str, str] | None = None) -> None:
         """Run the command in `folder`, with `{port}` replaced by a free port."""
         self.stop()
         self.folder.mkdir(parents=True, exist_ok=True)
-        (self.folder / "ready").unlink(missing_ok=True)
+        for file in [self.folder / "ready", *self.folder.glob("*.note")]:
+            file.unlink(missing_ok=True)
         port = str(free_port())
         (self.folder / "port").write_text(port)
         words = [str(word).replace("{port}", port) for word in command]
@@ -85,20 +118,22 @@ class DetachedServer:
         return float((self.folder / "ready").read_text())
 
     def log_tail(self, lines: int = 40) -> str:
-        text = (self.folder / "log").read_text(errors="replace")
-        return "\n".join(line[:240] for line in text.splitlines()[-lines:])
+        return "\n".join(line[:240] for line in self._log().splitlines()[-lines:])
 
     def stop(self) -> None:
         """Return once every process of the server has gone, so that its GPU memory is free."""
-        if (supervisor := self._supervisor()) is None:
-            return
-        with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
-            family = [supervisor, *supervisor.children(recursive=True)]
-            os.killpg(supervisor.pid, signal.SIGTERM)
-            for process in _survivors(family, timeout=5):
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    process.kill()
-            _survivors(family, timeout=30)
+        if supervisor := self._supervisor():
+            with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
+                family = [supervisor, *supervisor.children(recursive=True)]
+                os.killpg(supervisor.pid, signal.SIGTERM)
+                for process in _survivors(family, timeout=_GRACE_SECONDS):
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        process.kill()
+                _survivors(family, timeout=30)
+        (self.folder / "pid").unlink(missing_ok=True)
+
+    def _log(self) -> str:
+        return (self.folder / "log").read_text(errors="replace")
 
     def _supervisor(self) -> psutil.Process | None:
         try:
@@ -107,6 +142,11 @@ class DetachedServer:
             return process if str(self.folder) in process.cmdline() else None
         except (FileNotFoundError, psutil.Error):
             return None
+
+
+def stop_all(servers: Iterable[DetachedServer]) -> None:
+    with ThreadPoolExecutor(16) as threads:
+        list(threads.map(DetachedServer.stop, servers))
 
 
 def _survivors(processes: list[psutil.Process], timeout: float) -> list[psutil.Process]:

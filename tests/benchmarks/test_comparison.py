@@ -1,26 +1,29 @@
 """The scripts under benchmarks/."""
 
 import sys
+import tarfile
 from dataclasses import replace
 from xml.etree import ElementTree
 
 import msgspec
 import psutil
 import pytest
+import torch
 
 from adapters.formats import read_adapter
+from app.cli.bench.load import Measurement
 from app.cli.bench.result import FloodPartResult, Latency, NeighbourResult, QuietResult, Result
 from app.cli.bench.workloads import WORKLOADS, BenchError
-from benchmarks import chart, gpu, make_model, results
-from benchmarks.comparison import Comparison
-from benchmarks.servers import ROOT, DetachedServer
+from benchmarks import chart, gpu, make_model, results, variants
+from benchmarks.servers import ROOT, DetachedServer, stop_all
+from engines.native.models.loader import open_tensors
 from tests.adapters.folders import shape_of
 
 HEALTHY = [sys.executable, "-m", "http.server", "--bind", "127.0.0.1", "{port}"]
 
 
-def row(column, rate, *, time="1", sitting="a"):
-    result = Result(WORKLOADS["mixed"], rate, [rate], Latency(50, 900), Latency(7, 40), 1, 0, 0.2)
+def row(column, rate, *, time="1", sitting="a", workload="mixed"):
+    result = Result(WORKLOADS[workload], rate, [rate], Latency(50, 900), Latency(7, 40), 1, 0, 0.2)
     return results.Row(
         column=column, result=result, hardware="H200", sitting=sitting, time=time, ready_seconds=30
     )
@@ -30,7 +33,39 @@ def test_the_newest_measurement_of_a_row_replaces_earlier_ones(tmp_path):
     results.write([row("loraplex", 5000, time="2")], tmp_path / "new.json")
     results.write([row("loraplex", 3000), row("vLLM", 2500)], tmp_path / "old.json")
     merged = results.read([tmp_path / "new.json", tmp_path / "old.json"])
-    assert "| `mixed` | 5,000 | 2,500 | 2.00 | 6,400 |" in results.markdown(merged)
+    assert "| `mixed` | 5,000 | 2,500 | 6,400 |" in results.markdown(merged)
+    assert "| loraplex / vLLM | 2.00 |" in results.markdown(merged)
+
+
+def test_a_format_is_compared_with_the_peer_in_that_format_and_without_adapters():
+    rows = [row("loraplex", 5000), row("loraplex FP8", 7500), row("loraplex NF4", 4000)]
+    rows += [row("vLLM", 2500), row("vLLM FP8", 3000), row("vLLM FP8", 6000, workload="base")]
+    text = results.summary(results.merge(rows))
+    assert "| loraplex FP8 / vLLM FP8 | - | 2.50 |" in text
+    assert "| loraplex FP8 / vLLM FP8 with no adapter | - | 1.25 |" in text
+    assert "| loraplex NF4 / loraplex | - | 0.80 |" in text
+    assert "loraplex / vLLM FP8" not in text
+    assert chart.main_columns(rows[:-1]) == ["loraplex", "loraplex FP8", "vLLM", "vLLM FP8"]
+
+
+def test_a_flag_is_compared_with_the_same_format_without_it():
+    names = ["loraplex", "loraplex --a", "loraplex FP8", "loraplex FP8 --a", "vLLM FP8"]
+    assert results.pairs(names) == [
+        ("loraplex FP8", "vLLM FP8"),
+        ("loraplex --a", "loraplex"),
+        ("loraplex FP8", "loraplex"),
+        ("loraplex FP8 --a", "loraplex FP8"),
+    ]
+
+
+def test_the_table_gives_each_columns_weights_and_prefers_its_cold_start():
+    change = msgspec.structs.replace
+    rows = [change(row("loraplex", 5000), ready_seconds=70, shared_start=True)]
+    rows += [change(row("loraplex", 200, workload="single"), ready_seconds=55, cold=True)]
+    rows += [change(row("vLLM", 2500), ready_seconds=300, shared_start=True, weight_bytes=2**33)]
+    text = results.summary(results.merge(rows))
+    assert "| Weights, GiB | - | 8.0 |" in text
+    assert "| Ready, s | 55, cold | at most 300 |" in text
 
 
 def test_a_ratio_across_sittings_is_marked_in_the_table_and_left_out_of_the_chart():
@@ -73,9 +108,53 @@ def test_saved_results_give_the_saved_tables(name):
     assert results.markdown(results.read([file])) == file.with_suffix(".md").read_text()
 
 
-def test_each_gpu_workload_has_one_vllm_server():
-    served = [name for _, names in gpu.PEER_SERVERS.values() for name in names]
+@pytest.mark.parametrize("name", ["vllm", "bf16"])
+def test_each_gpu_workload_has_one_server(name):
+    served = [each for names in variants.VARIANTS[name].servers.values() for each in names]
     assert sorted(served) == sorted(workload.name for workload in gpu.GPU)
+
+
+def sitting(tmp_path, *flags):
+    call = ["run", "--work", tmp_path / "work", "--out", tmp_path / "out", *flags]
+    return gpu.Sitting(gpu.parse([*map(str, call)]))
+
+
+@pytest.mark.parametrize("flags", [["--small"], ["--layers", "2"]])
+def test_a_rehearsal_keeps_its_model_and_results_apart(flags):
+    real, rehearsal = gpu.parse(["run"]), gpu.parse(["run", *flags])
+    assert rehearsal.work != real.work
+    assert rehearsal.out.is_relative_to(rehearsal.work)
+
+
+def test_every_kv_cache_holds_its_workloads_but_not_the_flood(tmp_path):
+    for plan in sitting(tmp_path).plans:
+        token_bytes = 28 * 2 * 4 * 128 * (1 if plan.variant.has_fp8_kv else 2)
+        for w in plan.workloads:
+            tokens = w.clients * (w.input_tokens + w.n * w.output_tokens)
+            assert tokens * token_bytes < plan.kv_cache_gib * 2**30
+            assert w.input_tokens + w.output_tokens <= plan.max_model_len
+            assert not w.flood or plan.kv_cache_gib == 3
+
+
+@pytest.mark.parametrize("gib", [20, 73, 134])
+def test_waves_fit_the_gpu_and_keep_the_close_columns_together(tmp_path, gib):
+    waiting, waves = sitting(tmp_path).unfinished(), []
+    while waiting:
+        wave = variants.next_wave(waiting, gib, idle=True)
+        assert len(wave) == 1 or 0 < sum(plan.gpu_gib for plan in wave) <= gib
+        waiting = [plan for plan in waiting if plan not in wave]
+        waves.append({plan.name for plan in wave})
+    assert any({"bf16", "no-deterministic"} <= wave for wave in waves) == (gib > 20)
+
+
+def test_a_quantised_copy_equals_the_model_quantised_whole(tiny_model, tmp_path):
+    from tests.support.quantized import quantize_checkpoint
+
+    make_model.write_model(tmp_path / "model", tiny_model, make_model.SHAPES["small"])
+    make_model.write_quantized(tmp_path / "shards", tmp_path / "model", "ct-w4a16")
+    whole = open_tensors(quantize_checkpoint(tmp_path / "model", tmp_path / "whole", "ct-w4a16"))
+    torch.testing.assert_close(open_tensors(tmp_path / "shards"), whole, atol=0, rtol=0)
+    assert "pack-quantized" in (tmp_path / "shards" / "config.json").read_text()
 
 
 def test_adapters_that_share_a_file_are_still_different_adapters(tiny_model, tmp_path):
@@ -87,16 +166,44 @@ def test_adapters_that_share_a_file_are_still_different_adapters(tiny_model, tmp
     assert len({(folder / "adapter_model.safetensors").stat().st_ino for folder in folders}) == 2
 
 
-def test_another_checkout_serves_its_own_column(tmp_path):
+def test_another_checkout_serves_its_own_column_and_is_not_tried_twice(tmp_path):
     (tmp_path / "old" / "app").mkdir(parents=True)
     (tmp_path / "old/app/__init__.py").touch()
     (tmp_path / "old/app/__main__.py").write_text("raise SystemExit('the old code ran')")
-    call = ["run", "--work", tmp_path / "work", "--out", tmp_path / "out"]
-    call += ["--checkout", ROOT, "--checkout", tmp_path / "old"]
-    comparison = Comparison("gpu", gpu.parse([*map(str, call)]), "no GPU")
-    assert list(comparison.variants) == ["loraplex", "loraplex (old)"]
-    comparison.run_loraplex("loraplex (old)", [], [])
-    assert "the old code ran" in (tmp_path / "out" / "loraplex.log").read_text()
+    for folder in ("model", "r16", "mix"):
+        (tmp_path / "work" / folder).mkdir(parents=True)
+    flags = ["--variants", "bf16", "--checkout", tmp_path / "old"]
+    first = sitting(tmp_path, *flags)
+    first.run()
+    assert first.comparison.failures[0].startswith("loraplex (old)")
+    assert "the old code ran" in (tmp_path / "out" / "failures.log").read_text()
+    assert not sitting(tmp_path, *flags, "--missing").unfinished()
+    assert sitting(tmp_path, *flags).unfinished()
+
+
+def test_vllm_gets_the_flags_of_its_variant_and_only_the_adapters_it_needs(tiny_model, tmp_path):
+    # vLLM needs a GPU, so this bundle has a program that only prints its arguments.
+    program = tmp_path / "main.py"
+    program.write_text("import sys; print('Model loading took 8.50 GiB for', *sys.argv[1:])")
+    with tarfile.open(tmp_path / "bundle.tar.xz", "w:xz") as bundle:
+        bundle.add(program, "vllm/entrypoints/cli/main.py")
+    for folder in ("model", "mix"):
+        (tmp_path / "work" / folder).mkdir(parents=True)
+    shape = make_model.Shape.of(tiny_model)
+    make_model.write_adapters(tmp_path / "work" / "r16", "r16", 40, [16], shape, files=1)
+    found = sitting(tmp_path, "--variants", "vllm-fp8", "--bundle", tmp_path / "bundle.tar.xz")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PEER_SITE", str(tmp_path / "site"))
+        found.run()
+    lora_off, lora_on = found.comparison.servers()
+    off, on = (
+        (server.folder / "log").read_text().splitlines()[1] for server in (lora_off, lora_on)
+    )
+    assert "--quantization fp8" in off and "--enable-lora" not in off
+    assert "--quantization fp8" in on and "--max-model-len 16384" in on
+    assert "--max-loras 32 --max-lora-rank 16" in on
+    assert "r16-031=" in on and "r16-032=" not in on
+    assert lora_off.weight_bytes == 8.5 * 2**30
 
 
 def test_a_later_call_finds_a_detached_server_and_stops_it(tmp_path):
@@ -112,6 +219,29 @@ def test_a_later_call_finds_a_detached_server_and_stops_it(tmp_path):
     assert not child.is_running() or child.status() == psutil.STATUS_ZOMBIE
 
 
+def test_stop_ends_the_chosen_servers_or_else_all(tmp_path):
+    names = "vllm-base", "bf16", "bf16-old"
+    servers = [sitting(tmp_path).comparison.server(name) for name in names]
+    try:
+        for server in servers:
+            server.start(HEALTHY)
+        sitting(tmp_path, "--sides", "peer").stop()
+        assert [server.running for server in servers] == [False, True, True]
+        sitting(tmp_path, "--variants", "bf16").stop()
+        assert [server.running for server in servers] == [False, False, True]
+        sitting(tmp_path).stop()
+        assert not servers[-1].running
+    finally:
+        stop_all(servers)
+
+
+def test_measure_starts_no_server_and_says_what_is_missing(tmp_path, capsys):
+    found = sitting(tmp_path, "--variants", "vllm", "--workloads", "mixed")
+    found.measure()
+    assert not found.comparison.servers()
+    assert "still missing from vLLM: mixed" in capsys.readouterr().out
+
+
 def test_a_server_that_exits_is_noticed_and_its_log_kept(tmp_path):
     server = DetachedServer(tmp_path)
     server.start([sys.executable, "-c", "raise SystemExit('out of ' + 'memory')"])
@@ -120,14 +250,32 @@ def test_a_server_that_exits_is_noticed_and_its_log_kept(tmp_path):
     assert "out of memory" in server.log_tail()
 
 
-def test_the_gpu_comparison_runs_scaled_down(tiny_model, tmp_path, monkeypatch):
+def test_the_gpu_comparison_runs_scaled_down_over_several_calls(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    call = ["run", "--small", "--sides", "us", "--runs", "1", "--workloads", "churn", "churn-ranks"]
-    call += ["--tokenizer", tiny_model, "--work", tmp_path / "work", "--kv-cache-bytes", 2**24]
-    assert gpu.main([*map(str, call), "--out", str(tmp_path / "first")]) == 0
-    measured = results.read([tmp_path / "first" / "gpu.json"])
-    assert [each.key for each in measured] == [("loraplex", "churn"), ("loraplex", "churn-ranks")]
-    assert measured[0].promotion["from_host_ms"] > 0
+    order, run = [], Measurement.run
 
-    assert gpu.main([*map(str, call), "--out", str(tmp_path / "second"), "--missing"]) == 0
-    assert results.read([tmp_path / "second" / "gpu.json"]) == measured
+    async def run_and_note(measurement):
+        order.append(measurement)
+        await run(measurement)
+
+    monkeypatch.setattr(Measurement, "run", run_and_note)
+
+    def call(*flags):
+        words = ["run", "--small", "--missing", "--variants", "bf16", "no-deterministic"]
+        words += ["--tokenizer", tiny_model, "--work", tmp_path / "work", "--out", tmp_path / "out"]
+        assert gpu.main([*map(str, words), "--workloads", "churn", "long", *flags]) == 0
+        return results.read([tmp_path / "out" / "gpu.json"])
+
+    try:
+        assert call("--deadline", "0") == []
+        first = call("--runs", "2", "--keep")
+        assert order[0] is order[2] is not order[1] is order[3]
+        assert len(first) == 4
+        assert first[0].promotion["from_host_ms"] > 0
+        assert all(each.shared_start and each.weight_bytes for each in first)
+        second = call("--runs", "3")
+        assert [each.result.runs[:-1] for each in second] == [each.result.runs for each in first]
+        assert not any(server.running for server in sitting(tmp_path).comparison.servers())
+        assert call("--runs", "3") == second
+    finally:
+        gpu.main(["stop", "--work", str(tmp_path / "work"), "--out", str(tmp_path / "out")])

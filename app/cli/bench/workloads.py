@@ -97,12 +97,14 @@ CPU_FLOOD = Flood(
 
 GPU = (
     Workload("base", 64, 256, 512, 128),
+    Workload("single-base", 1, 6, 512, 128),
     Workload("single", 1, 6, 512, 128, adapters=1),
     Workload("mixed", 64, 256, 512, 128, adapters=32),
     Workload("ranks", 64, 256, 512, 128, adapters=32, pattern="mix-*"),
     Workload("churn", 64, 256, 512, 128, adapters=128, zipf=1.0),
     Workload("churn-ranks", 64, 256, 512, 128, adapters=128, pattern="mix-*", zipf=1.0),
     Workload("fanout", 8, 32, 2048, 64, adapters=1, n=8),
+    Workload("long", 8, 16, 16_000, 128, adapters=8),
     Workload("neighbour", 1, 1000, 32, 4, adapters=128, flood=GPU_FLOOD),
 )
 CPU = (
