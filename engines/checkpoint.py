@@ -12,7 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from adapters.sources.hub import explain_hub_error
+from engines.overrides import apply_overrides
 from engines.protocol import StartupError
+
+RECIPE = "recipe.yaml"
+"""llm-compressor records in this file how it made a checkpoint."""
 
 # transformers reads config.json to learn the tokenizer's class.
 _TOKENIZER = [
@@ -27,7 +31,7 @@ _TOKENIZER = [
     "chat_template.*",
     "additional_chat_templates/*.jinja",
 ]
-_CONFIGS = ["generation_config.json", "*quant*.json"]
+_CONFIGS = ["generation_config.json", "*quant*.json", RECIPE]
 _SAFETENSORS = ["*.safetensors", "*.safetensors.index.json"]
 _PICKLES = ["pytorch_model*.bin", "pytorch_model.bin.index.json"]
 # Repositories often hold the same weights again, in subfolders or in Mistral's own layout.
@@ -122,6 +126,33 @@ def decoder_config(config: Mapping[str, Any]) -> dict[str, Any]:
         with suppress(Exception):
             decoder["vocab_size"] = AutoConfig.for_model(**config).get_text_config().vocab_size
     return decoder
+
+
+def read_quantization(folder: Path, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """Return what a checkpoint's configs say about its quantisation. It is empty if there is none.
+
+    A file that cannot be read counts as empty, because the engine reports it when it loads.
+    """
+    config = apply_overrides(_read_object(folder / "config.json"), overrides or {})
+    places = [
+        (config, "quantization_config"),
+        (config.get("text_config"), "quantization_config"),
+        # A prebuilt TensorRT engine and ModelOpt each have a place of their own.
+        (config.get("pretrained_config"), "quantization"),
+        (_read_object(folder / "hf_quant_config.json"), "quantization"),
+    ]
+    for parent, key in places:
+        if isinstance(parent, dict) and isinstance(found := parent.get(key), dict) and found:
+            return found
+    return {}
+
+
+def _read_object(file: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(file.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return value if isinstance(value, dict) else {}
 
 
 def _is_path(source: str) -> bool:

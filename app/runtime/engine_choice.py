@@ -4,10 +4,12 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 
 from engines import trtllm
 from engines.native.process.handle import WorkerProcess
 from engines.protocol import Engine, EngineConfig, Listener
+from engines.rescaling import rescaling_warning
 
 log = logging.getLogger("loraplex")
 
@@ -15,7 +17,10 @@ log = logging.getLogger("loraplex")
 def make_engine(
     choice: str, config: EngineConfig, listener: Listener, *, worker: WorkerProcess | None = None
 ) -> Engine:
-    """Create the engine that `--engine` names, or pick one for "auto", and log the reason."""
+    """Create the engine that `--engine` names, or pick one for "auto", and log the reason.
+
+    A rescaled checkpoint harms adapters on every engine, so the warning about it is logged here.
+    """
     if choice != "auto":
         reason = f"--engine {choice}"
     elif config.device == "cpu":
@@ -25,6 +30,8 @@ def make_engine(
     else:
         choice, reason = "native", "TensorRT-LLM is not installed or no GPU is visible"
     log.info("Starting the %s engine (%s)", choice, reason)
+    if warning := rescaling_warning(Path(config.model), config.hf_overrides):
+        log.warning("%s", warning)
     if choice == "trtllm":
         from engines.trtllm.engine import TrtllmEngine
 

@@ -9,7 +9,7 @@ from tests.adapters.hub import COMMIT, NO_SUCH_REVISION, fake_hub
 REPO = "owner/model"
 TOKENIZER = {"config.json", "tokenizer.json", "tokenizer.model", "chat_template.json"}
 TOKENIZER |= {"additional_chat_templates/tool_use.jinja"}
-SMALL = TOKENIZER | {"generation_config.json"}
+SMALL = TOKENIZER | {"generation_config.json", "hf_quant_config.json", "recipe.yaml"}
 SHARDS = {"model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"}
 SAFETENSORS = SHARDS | {"model.safetensors.index.json"}
 UNWANTED = {"onnx/model.onnx", "original/tokenizer.model", "onnx/quantize_config.json"}
