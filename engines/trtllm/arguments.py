@@ -28,6 +28,7 @@ class LlmArguments:
     kv_block: int
     reuse_block: int | None
     """Only a prompt longer than this many tokens can reuse KV. It is None if block reuse is off."""
+    fp8_kv_cache: bool
     kv_token_bytes: int | None
     capacity: Capacity | None
     no_adapters: str | None
@@ -39,6 +40,7 @@ def check_model(config: EngineConfig, runtime: Runtime) -> None:
     model, options = read_model(Path(config.model)), EngineOptions(config.options)
     _check(config, model, runtime)
     _max_model_len(config, model)
+    _has_fp8_kv_cache(config, model, options)
     why_no_adapters(model, runtime, options)
 
 
@@ -79,6 +81,8 @@ def make_arguments(config: EngineConfig, runtime: Runtime) -> LlmArguments:
             options.forbid(name, f"{runtime.name} would then give wrong answers")
         kwargs |= runtime.release.pytorch_arguments
         kwargs |= {"dtype": config.dtype, "max_seq_len": length, "enable_iter_perf_stats": True}
+        if config.kv_cache_dtype == "fp8":
+            kwargs["kv_cache_config.dtype"] = "fp8"
         if grammar_checker.is_usable():
             kwargs["guided_decoding_backend"] = "llguidance"
     guided = options.get("guided_decoding_backend", kwargs.get("guided_decoding_backend"))
@@ -87,7 +91,8 @@ def make_arguments(config: EngineConfig, runtime: Runtime) -> LlmArguments:
     if guided is not None and config.tokenizer is not None:
         kwargs["tokenizer"] = config.tokenizer
 
-    kv_token_bytes = _kv_token_bytes(model, dtype, gpus, options)
+    fp8_kv_cache = _has_fp8_kv_cache(config, model, options)
+    kv_token_bytes = _kv_token_bytes(model, "fp8" if fp8_kv_cache else dtype, gpus)
     if config.kv_cache_memory is not None:
         if kv_token_bytes is None:
             raise StartupError(
@@ -120,6 +125,7 @@ def make_arguments(config: EngineConfig, runtime: Runtime) -> LlmArguments:
         max_prompt=max_prompt,
         kv_block=block,
         reuse_block=block if options.get("kv_cache_config.enable_block_reuse", paged) else None,
+        fp8_kv_cache=fp8_kv_cache,
         kv_token_bytes=kv_token_bytes,
         capacity=capacity,
         no_adapters=no_adapters,
@@ -131,6 +137,11 @@ def _check(config: EngineConfig, model: Model, runtime: Runtime) -> None:
         raise StartupError(f"{runtime.name} runs on GPUs only. For the CPU, use --engine native.")
     if config.deterministic:
         raise StartupError(f"{runtime.name} cannot honour --deterministic. Use --engine native.")
+    if config.quantization:
+        raise StartupError(
+            f"{runtime.name} cannot honour --quantization, because it takes the weights as they "
+            "are stored. Serve a checkpoint that is already quantised, or use --engine native."
+        )
     if config.model_impl != "auto":
         raise StartupError(
             "--model-impl chooses the native engine's decoder. Leave it out, or use "
@@ -165,11 +176,26 @@ def _within(value: int | None, flag: str, built: int | None, default: int) -> in
     return value or built or default
 
 
-def _kv_token_bytes(model: Model, dtype: str, gpus: int, options: EngineOptions) -> int | None:
+def _has_fp8_kv_cache(config: EngineConfig, model: Model, options: EngineOptions) -> bool:
+    """Return whether the KV cache will be in FP8. Refuse the flag if it would have no effect."""
+    if model.build is not None:
+        # Upstream accepts `kv_cache_config.dtype` for a prebuilt engine, and ignores it.
+        if config.kv_cache_dtype == "fp8" and not model.fp8_kv_cache:
+            raise StartupError(
+                "This engine was built without an FP8 KV cache. Leave --kv-cache-dtype out, or "
+                "serve the Hugging Face checkpoint."
+            )
+        return model.fp8_kv_cache
+    chosen = options.get("kv_cache_config.dtype", config.kv_cache_dtype)
+    if config.kv_cache_dtype == "fp8" and chosen != "fp8":
+        options.forbid("kv_cache_config.dtype", "it contradicts --kv-cache-dtype fp8")
+    return model.fp8_kv_cache if chosen == "auto" else bool(chosen == "fp8")
+
+
+def _kv_token_bytes(model: Model, kv_dtype: str, gpus: int) -> int | None:
     if model.shape is None:
         return None
-    width = 1 if options.get("kv_cache_config.dtype", "auto") == "fp8" else 2
-    width = 4 if dtype == "float32" else width
+    width = {"fp8": 1, "float32": 4}.get(kv_dtype, 2)
     return 2 * model.shape.layers * model.shape.kv_heads * model.shape.head_dim * width // gpus
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from adapters.shape import ModelShape
-from engines.checkpoint import decoder_config
+from engines.checkpoint import decoder_config, read_quantization
 from engines.protocol import StartupError
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
@@ -25,6 +25,10 @@ class Model:
     """This is true if the model's RoPE is scaled, so that it may run beyond `context`."""
     weight_bytes: int
     shape: ModelShape | None
+    quantization: str | None
+    """This is the name that the model's config gives to its quantised format, if it has one."""
+    fp8_kv_cache: bool
+    """This is true if the model's config asks for an FP8 KV cache, which upstream then uses."""
     build: Mapping[str, Any] | None = None
     """This is the `build_config` of a prebuilt engine."""
     gpus: int | None = None
@@ -49,6 +53,7 @@ def _read_checkpoint(folder: Path, config: dict[str, Any]) -> Model:
         shape = ModelShape.from_config(AutoConfig.from_pretrained(folder).to_dict())
     weights = [*folder.glob("*.safetensors")] or [*folder.glob("pytorch_model*.bin")]
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    quantization = read_quantization(folder)
     return Model(
         folder=folder,
         family=family,
@@ -58,6 +63,8 @@ def _read_checkpoint(folder: Path, config: dict[str, Any]) -> Model:
         stretchable="factor" in rope,
         weight_bytes=sum(file.stat().st_size for file in weights),
         shape=shape,
+        quantization=_format_name(quantization),
+        fp8_kv_cache=quantization.get("kv_cache_quant_algo") == "FP8",
     )
 
 
@@ -65,6 +72,7 @@ def _read_prebuilt(folder: Path, config: dict[str, Any]) -> Model:
     model, build = config["pretrained_config"], config["build_config"]
     family = model.get("qwen_type") or model["architecture"].removesuffix("ForCausalLM").lower()
     sizes = model | {"model_type": family, "head_dim": model.get("head_size")}
+    quantization = read_quantization(folder)
     return Model(
         folder=folder,
         family=family,
@@ -74,6 +82,13 @@ def _read_prebuilt(folder: Path, config: dict[str, Any]) -> Model:
         stretchable=False,
         weight_bytes=sum(file.stat().st_size for file in folder.glob("*.engine")),
         shape=ModelShape.from_config(sizes) if family in FAMILIES else None,
+        quantization=_format_name(quantization),
+        fp8_kv_cache=quantization.get("kv_cache_quant_algo") == "FP8",
         build=build,
         gpus=model["mapping"]["world_size"],
     )
+
+
+def _format_name(quantization: Mapping[str, Any]) -> str | None:
+    name = quantization.get("quant_algo") or quantization.get("quant_method")
+    return str(name) if name else None

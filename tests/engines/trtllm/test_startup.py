@@ -46,6 +46,8 @@ async def test_another_release_is_refused(tiny_model, other):
     [
         ({"device": "cpu"}, "--engine native"),
         ({"deterministic": True}, "--deterministic"),
+        ({"quantization": "fp8"}, "already quantised"),
+        ({"kv_cache_dtype": "fp8", "options": {"kv_cache_config.dtype": "auto"}}, "contradicts"),
         ({"model_impl": "transformers"}, "--model-impl"),
         ({"hf_overrides": {"rope_theta": 1}}, "--hf-overrides"),
         ({"max_num_batched_tokens": 16}, "--max-num-batched-tokens must be at least 32"),
@@ -95,6 +97,27 @@ async def test_a_quantised_checkpoint_is_handed_over_as_it_is(tiny_model, tmp_pa
     (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
     async with running("1.2.1", folder, dtype="auto") as engine:
         assert (engine.llm.args.model, engine.llm.args.dtype) == (str(folder), "auto")
+        assert (engine.engine.info.quantization, engine.engine.info.kv_cache_dtype) == (
+            "FP8",
+            "auto",
+        )
+
+
+@pytest.mark.parametrize(
+    "config", [{"kv_cache_dtype": "fp8"}, {"options": {"kv_cache_config.dtype": "fp8"}}], ids=str
+)
+async def test_an_fp8_kv_cache_takes_a_byte_for_each_value(tiny_model, version, config):
+    async with running(version, tiny_model, kv_cache_memory=64 << 10, **config) as engine:
+        args, info = engine.llm.args.kv_cache_config, engine.engine.info
+    assert (args.dtype, info.kv_cache_dtype) == ("fp8", "fp8")
+    assert args.max_tokens == (64 << 10) // (2 * 2 * 2 * 16)  # K and V, layers, heads, head size
+
+
+@pytest.mark.parametrize("deterministic", [None, False])
+async def test_it_says_why_it_is_not_deterministic(tiny_model, deterministic):
+    async with running("1.3.0", tiny_model, deterministic=deterministic) as engine:
+        info = engine.engine.info
+    assert not info.deterministic and "shares the batch" in info.not_deterministic_because
 
 
 async def test_the_context_shrinks_to_a_small_kv_cache(tiny_model, version):
@@ -175,6 +198,7 @@ async def test_a_prebuilt_engine_runs_within_what_it_was_built_for(prebuilt, tin
         with pytest.raises(InvalidRequestError, match="max_num_tokens"):
             await engine.ask([5] * 200)
     assert "at most 8" in await refusal("1.2.1", prebuilt, max_num_seqs=9)
+    assert "without an FP8 KV cache" in await refusal("1.2.1", prebuilt, kv_cache_dtype="fp8")
     assert "no longer runs prebuilt engines" in await refusal("1.3.0", prebuilt)
 
 
