@@ -110,9 +110,11 @@ def _usage(run: Run) -> Json:
 
 def _model_choices(service: Service) -> list[str]:
     """List the choices that differ from the defaults, which add nothing to the fingerprint."""
-    settings, decoder = service.settings, service.engine.info.model_impl
+    settings, info = service.settings, service.engine.info
     choices = {
-        "decoder": None if decoder == "fused" else decoder,
+        "decoder": None if info.model_impl == "fused" else info.model_impl,
+        "quantization": info.quantization,
+        "kv_cache_dtype": None if info.kv_cache_dtype == "auto" else info.kv_cache_dtype,
         "revision": settings.revision,
         "overrides": settings.hf_overrides,
         "tokenizer": settings.tokenizer,

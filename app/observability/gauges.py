@@ -10,6 +10,8 @@ from engines.protocol import Engine, EngineInfo
 _INFO_LABELS = (
     "device",
     "dtype",
+    "quantization",
+    "kv_cache_dtype",
     "max_model_len",
     "max_num_seqs",
     "max_num_batched_tokens",

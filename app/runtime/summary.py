@@ -34,7 +34,8 @@ def summarize(service: "Service", listener: socket.socket) -> dict[str, str]:
     return {
         "model": f"{service.registry.base_name}, {info.max_model_len:,} tokens of context",
         "engine": _engine(info),
-        "device": f"{info.device}, {info.dtype}",
+        "device": _device(info),
+        **({"weights": _weights(info)} if info.quantization else {}),
         "memory": ", ".join(sizes) or "not reported by this engine",
         "batching": ", ".join(limits),
         "adapters": _adapters(service.registry.names(), settings.pin),
@@ -53,7 +54,22 @@ def _engine(info: EngineInfo) -> str:
         parts.append("without CUDA graphs")
     if info.deterministic:
         parts.append("deterministic")
+    elif info.not_deterministic_because:
+        parts.append(f"not deterministic: {info.not_deterministic_because}")
+    else:
+        parts.append("not deterministic")
     return ", ".join(parts)
+
+
+def _device(info: EngineInfo) -> str:
+    text = f"{info.device}, {info.dtype}"
+    return f"{text}, FP8 KV cache" if info.kv_cache_dtype == "fp8" else text
+
+
+def _weights(info: EngineInfo) -> str:
+    if info.weights_expanded:
+        return f"{info.quantization}; expanded at load on a CPU, so they save no memory"
+    return str(info.quantization)
 
 
 def _adapters(names: list[str], pinned: list[str]) -> str:

@@ -52,6 +52,21 @@ def test_a_flag_wins_over_its_variable(parse, monkeypatch):
     )
 
 
+@pytest.mark.parametrize(
+    ("flags", "text", "state"),
+    [([], "", None), (["--deterministic"], "true", True), (["--no-deterministic"], "false", False)],
+)
+def test_deterministic_has_three_states(parse, monkeypatch, flags, text, state):
+    assert parse("m", *flags).deterministic is state
+    # Ray's arguments arrive as text from its command line, and as values from its config files.
+    assert settings(**{"deterministic": text} if text else {}).deterministic is state
+    assert settings(deterministic=state).deterministic is state
+    monkeypatch.setenv("LORAPLEX_DETERMINISTIC", text)
+    assert parse("m").deterministic is state
+    tokenizer = SimpleNamespace(eos_token_ids=(), unknown_token_ids=())
+    assert engine_config(settings(), Path("/model"), tokenizer).deterministic is state
+
+
 def test_a_repeated_flag_takes_its_last_value_unless_it_is_a_list(parse):
     parsed = parse("m", "--dtype", "float32", "--dtype", "float16", "--pin", "a", "--pin", "b")
     assert (parsed.dtype, parsed.pin) == ("float16", ["a", "b"])

@@ -45,6 +45,8 @@ def _report(probe: "Probe") -> str:
     names = ", ".join(printable(name) for name in dict.fromkeys(probe.models))
     lines = [
         f"Server  {probe.base} on {engine['device']}, {engine['dtype']}, {engine['engine']} engine",
+        # An older server has no such label.
+        *([f"Weights {printable(engine['quantization'])}"] if engine.get("quantization") else []),
         f"Load    {len(probe.models)} requests of {probe.prompt_tokens} tokens in and "
         f"{probe.output_tokens} out, to {names}",
         "",

@@ -109,7 +109,10 @@ function showStatus(status) {
 function show(asked) {
   const { engine, load } = state;
   fill($("model"), state.model);
-  fill($("engine"), [`${engine.name} engine`, engine.device, engine.dtype].join(" · "));
+  const facts = [`${engine.name} engine`, engine.device, engine.dtype];
+  if (engine.quantization) facts.push(engine.quantization);
+  if (engine.kv_cache_dtype === "fp8") facts.push("FP8 KV cache");
+  fill($("engine"), facts.join(" · "));
   $("figures").hidden = $("limit").hidden = false;
   $("figures").classList.remove("stale");
   showStatus(state.status);

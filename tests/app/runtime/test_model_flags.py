@@ -1,5 +1,6 @@
 """The flags that say where the model's parts come from, and the order of start-up."""
 
+import hashlib
 import json
 import logging
 import shutil
@@ -149,7 +150,7 @@ def test_a_schema_is_followed_without_a_tokenizer_json(assembled):
     assert json.loads(answer["choices"][0]["text"]) in ("the fox", "the dog")
 
 
-async def test_the_summary_and_the_fingerprint_follow_the_decoder(tiny_model):
+async def test_the_summary_and_the_fingerprint_follow_the_engine(tiny_model):
     settings = Settings(model=str(tiny_model), device="cpu", dtype="float32")
     server = in_process.Server(settings, partial(make_engine, "native"))
     try:
@@ -158,7 +159,9 @@ async def test_the_summary_and_the_fingerprint_follow_the_decoder(tiny_model):
         await server.close()
 
     def variant(flags=None, **info):
-        engine = SimpleNamespace(info=replace(service.engine.info, deterministic=False, **info))
+        engine = SimpleNamespace(
+            info=replace(service.engine.info, **{"deterministic": True} | info)
+        )
         changed = {"engine": engine, "settings": settings.model_copy(update=flags)}
         return SimpleNamespace(**vars(service) | changed)
 
@@ -166,15 +169,29 @@ async def test_the_summary_and_the_fingerprint_follow_the_decoder(tiny_model):
         return Envelope(service, None, "cmpl", "text")._common_fields["system_fingerprint"]
 
     fused = variant(model_impl="fused")
-    eager = variant(model_impl="transformers", cuda_graphs=False)
+    unsteady = {"deterministic": False, "not_deterministic_because": "it cannot be"}
+    eager = variant(model_impl="transformers", cuda_graphs=False, **unsteady)
+    fp8 = variant(model_impl="fused", quantization="FP8")
+    expanded = variant(model_impl="fused", quantization="NF4", weights_expanded=True)
+    fp8_kv = variant(model_impl="fused", kv_cache_dtype="fp8")
     with socket.create_server(("127.0.0.1", 0)) as listener:
         assert [summarize(each, listener)["engine"] for each in (fused, eager)] == [
-            "native, fused decoder",
-            "native, transformers decoder, without CUDA graphs",
+            "native, fused decoder, deterministic",
+            "native, transformers decoder, without CUDA graphs, not deterministic: it cannot be",
         ]
+        assert [summarize(each, listener).get("weights") for each in (fused, fp8, expanded)] == [
+            None,
+            "FP8",
+            "NF4; expanded at load on a CPU, so they save no memory",
+        ]
+        assert summarize(fp8_kv, listener)["device"] == "cpu, float32, FP8 KV cache"
     assert fingerprint(fused) == fingerprint(variant(model_impl=None))
     others = [variant({"revision": "v2"}), variant({"hf_overrides": {"rope_theta": 5}})]
-    assert len({fingerprint(each) for each in (fused, eager, *others)}) == 4
+    others += [fp8, expanded, fp8_kv]
+    assert len({fingerprint(each) for each in (fused, eager, *others)}) == 7
+    # A choice that is left at its default adds nothing, so a new flag changes no fingerprint.
+    basics = (service.version, str(tiny_model), "native", "cpu", "float32", True)
+    assert fingerprint(fused) == "fp_" + hashlib.sha256(repr(basics).encode()).hexdigest()[:10]
 
 
 def test_the_switches_of_the_test_suite_yield_to_a_tests_own_flags():
