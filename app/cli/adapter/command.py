@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from contextlib import suppress
 from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,7 +18,6 @@ from app.cli.remote import ApiKey, Url, auth_headers, server_root
 
 if TYPE_CHECKING:
     from app.cli.adapter.describe import Description
-    from app.cli.adapter.verdict import Report
 
 commands = typer.Typer(no_args_is_help=True, help="Inspect, convert and verify adapters.")
 
@@ -27,13 +27,6 @@ PROMPTS = (
     "Summarise this: the meeting moved to Friday because the report was late.",
     "def fibonacci(n):",
 )
-_VERDICTS = {
-    "adapter": "The server matches the adapter.",
-    "base": "The server matches the bare base model: it is ignoring the adapter.",
-    "neither": "The server matches neither the adapter nor the base model.",
-    "both": "Cannot tell: on these prompts the adapter answers as the base model does. "
-    "Pass --prompt with text like its training data.",
-}
 _MODEL_HELP = "The base model: a Hugging Face id or a folder."
 Source = Annotated[str, typer.Argument(metavar="PATH", help="An adapter's folder or Hub id.")]
 
@@ -102,7 +95,9 @@ def verify(
     tolerance: Annotated[
         float | None,
         typer.Option(
-            min=0, help="Mean log-probability error to allow. Default: 3 times bfloat16's own."
+            min=0,
+            help="Mean log-probability error to allow. Default: 3 times bfloat16's own, or on a "
+            "quantised server twice its error with no adapter.",
         ),
     ] = None,
     device: Annotated[str, typer.Option(help="Where transformers runs, such as cuda.")] = "cpu",
@@ -111,21 +106,42 @@ def verify(
     """Compare a served adapter with transformers + PEFT. Exit 0 if they match, else 1."""
     if not find_spec("peft"):
         raise LoraplexError("verify needs PEFT, which is the `verify` extra: pip install peft")
-    from app.cli.adapter.answers import ask
+    from app.cli.adapter.answers import Answer, ask
+    from app.cli.adapter.served_base import find_base_name, find_quantization
 
     folder = fetch_adapter(path)
     model = model or _named_model(folder)
     prompts = list(dict.fromkeys(prompt or PROMPTS))
+    root, headers = server_root(url), auth_headers(api_key)
+
+    def answers_of(served: str) -> dict[str, Answer]:
+        asking = ask(root, headers, served, prompts, max_tokens, chat=chat)
+        return dict(zip(prompts, asyncio.run(asking), strict=True))
+
     # The server is asked first, so that a wrong address fails before the model is loaded.
-    asking = ask(server_root(url), auth_headers(api_key), name, prompts, max_tokens, chat=chat)
-    answers = dict(zip(prompts, asyncio.run(asking), strict=True))
+    answers = answers_of(name)
+    base_answers = {}
+    if parent := asyncio.run(find_base_name(root, headers, name)):
+        # The base model may refuse what the adapter answers, as when it has no chat template.
+        with suppress(LoraplexError):
+            base_answers = answers_of(parent)
+    quantization = asyncio.run(find_quantization(root, headers))
 
     from app.cli.adapter.reference import Reference
+    from app.cli.adapter.report import show_report
     from app.cli.adapter.verdict import judge
 
     reference = Reference(model, folder, device)
-    report = judge(reference, answers, max_tokens, chat=chat, tolerance=tolerance)
-    _show_report(report)
+    report = judge(
+        reference,
+        answers,
+        base_answers,
+        max_tokens,
+        chat=chat,
+        quantization=quantization,
+        tolerance=tolerance,
+    )
+    show_report(report)
     raise typer.Exit(0 if report.passed else 1)
 
 
@@ -157,21 +173,3 @@ def _show(found: "Description", model: str | None, as_json: bool) -> None:
         "fits": model,
     }
     print("\n".join(f"{label:9}{value}" for label, value in rows.items() if value))
-
-
-def _show_report(report: "Report") -> None:
-    for comparison in report.comparisons:
-        print(f"prompt   {comparison.prompt!r}")
-        print(f"  server   {comparison.server!r}")
-        print(f"  adapter  {comparison.adapter!r}")
-        print(f"  base     {comparison.base!r}")
-        if comparison.prompt_fault:
-            print(f"  The prompt's token ids differ: {comparison.prompt_fault}.")
-    count = sum(len(comparison.completion) for comparison in report.comparisons)
-    print(
-        f"\nMean log-probability error over {count} tokens: {report.adapter_error:.4f} against the "
-        f"adapter, {report.base_error:.4f} against the base model; {report.tolerance:.4f} allowed."
-    )
-    print(*report.notes, _VERDICTS[report.match], sep="\n")
-    if any(comparison.prompt_fault for comparison in report.comparisons):
-        print("But it tokenizes prompts differently. Check its BOS token and chat template.")

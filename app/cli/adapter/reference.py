@@ -15,14 +15,14 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoTokenizer
 
 from adapters.errors import LoraplexError
 from adapters.formats.peft.names import TEXT_ONLY, spelling_of
 from adapters.formats.tensors import read_tensors
 from adapters.sources.files import TOKENIZER, find_files, read_text
 from app.cli.adapter.convert import convert
-from engines.native.models.hf_config import auto_class
+from app.cli.adapter.reference_model import load_reference_model
 
 TOP = 5
 
@@ -48,12 +48,12 @@ class Reference:
         with _explained(f"transformers cannot load the base model {model}"):
             own = adapter if (adapter / TOKENIZER).is_file() else model
             self._tokenizer: Any = AutoTokenizer.from_pretrained(own, trust_remote_code=False)
-            config = AutoConfig.from_pretrained(model, trust_remote_code=False)
-            # The default attention, sdpa, leaves out Gemma 2's soft cap.
-            self._model: Any = auto_class(config).from_pretrained(
-                model, dtype=torch.float32, attn_implementation="eager", trust_remote_code=False
+        self._model, method = load_reference_model(model, device)
+        if method:
+            self.notes.append(
+                f"The reference, {model}, is itself quantised ({method}). If the adapter was "
+                "trained on the original model, pass that as --model."
             )
-            self._model.to(device).eval()
         if (template := adapter / "chat_template.jinja").is_file():
             with _explained(f"Cannot read {template.name}"):
                 self._tokenizer.chat_template = read_text(template)
@@ -164,7 +164,8 @@ class Reference:
         The rotary frequencies are buffers, so they stay in float32 as they do in servers.
         """
         for parameter in self._model.parameters():
-            parameter.data = parameter.data.bfloat16()
+            if parameter.dtype == torch.float32:
+                parameter.data = parameter.data.bfloat16()
 
     def _lora_layers(self) -> list[Any]:
         modules = self._model.modules()

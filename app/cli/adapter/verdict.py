@@ -2,6 +2,9 @@
 
 The reference models score the server's own tokens. Two generated texts would diverge for good after
 one near-tie that rounds the other way, but scores do not.
+
+The server's base model is scored too. On a quantised server, its error is what quantisation costs
+with no adapter, and so it tells how much error to expect of an adapter that is applied correctly.
 """
 
 from dataclasses import dataclass, field
@@ -17,6 +20,10 @@ EXACT = 1e-3
 """A mean error below this is explained by float32 rounding."""
 _CLEARLY = 2
 """One model explains the answers clearly better when its error is this many times smaller."""
+BASE_ERROR_FACTOR = 2
+"""On a quantised server, an adapter may be off by this many times the base model's error."""
+MOST_QUANTIZATION_ERROR = 1.5
+"""A base model with a larger mean error is taken to be another model."""
 
 
 @dataclass
@@ -41,6 +48,13 @@ class Report:
     adapter_error: float
     base_error: float
     tolerance: float
+    wrong_scale: bool
+    quantization: str | None
+    """This is what the server says is quantised, if it says so."""
+    served_base_error: float | None
+    """This is the error of the server's base model against the reference's, if it was measured."""
+    base_differs: bool
+    """This is true if `served_base_error` is more than bfloat16's rounding explains."""
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -51,9 +65,11 @@ class Report:
 def judge(
     reference: Reference,
     answers: dict[str, Answer],
+    base_answers: dict[str, Answer],
     count: int,
     *,
     chat: bool,
+    quantization: str | None,
     tolerance: float | None,
 ) -> Report:
     comparisons = [_compare(reference, *item, chat=chat) for item in answers.items()]
@@ -71,6 +87,7 @@ def judge(
             reference.greedy(reference.encode(comparison.prompt, chat=chat), count)
         )
 
+    served_base_error = _served_base_error(reference, base_answers, chat=chat)
     base_error = _error(served, scores())
     for comparison in comparisons:
         comparison.base = greedy(comparison)
@@ -94,18 +111,48 @@ def judge(
                 f"The answers are closest to the adapter at {factor:.3g} times its scale "
                 f"(mean error {best:.4f}){hint}."
             )
+    rounding = EXACT
+    base_noise = served_base_error or 0.0
+    if inexact or base_noise > EXACT:
+        reference.round_to_bfloat16()
+        rounding = max(EXACT, 3 * _rounding(served, exact, scores()))
     if tolerance is None:
-        tolerance = EXACT
-        if inexact:
-            reference.round_to_bfloat16()
-            tolerance = max(EXACT, 3 * _rounding(served, exact, scores()))
+        tolerance = rounding
+        # Unless the server says that it is quantised, a base that differs may be the wrong model.
+        if quantization and base_noise <= MOST_QUANTIZATION_ERROR:
+            tolerance = max(rounding, BASE_ERROR_FACTOR * base_noise)
 
     if not any(token.logprob is not None for token in served):
         notes.append("The server gave no log-probabilities, so only its tokens were compared.")
     if all(a.prompt_ids is None for a in answers.values()):
         notes.append("The server gave no prompt token ids, so at most their number was compared.")
     match = "neither" if wrong_scale else _match(error, base_error, tolerance)
-    return Report(match, comparisons, error, base_error, tolerance, notes)
+    return Report(
+        match=match,
+        comparisons=comparisons,
+        adapter_error=error,
+        base_error=base_error,
+        tolerance=tolerance,
+        wrong_scale=wrong_scale,
+        quantization=quantization,
+        served_base_error=served_base_error,
+        base_differs=base_noise > rounding,
+        notes=notes,
+    )
+
+
+def _served_base_error(
+    reference: Reference, answers: dict[str, Answer], *, chat: bool
+) -> float | None:
+    """Return the error of the server's base model. The reference must not have the adapter yet."""
+    served, scores = [], []
+    for prompt, answer in answers.items():
+        comparison = _compare(reference, prompt, answer, chat=chat)
+        # The reference may have the adapter's own chat template, which the base model does not use.
+        if answer.prompt_ids or not comparison.prompt_fault:
+            served += comparison.tokens
+            scores += reference.score(comparison.ids, comparison.completion)
+    return _error(served, scores) if served else None
 
 
 def _match(
