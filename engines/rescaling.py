@@ -44,6 +44,6 @@ def rescaling_warning(folder: Path, overrides: Mapping[str, Any] | None = None) 
     return (
         f"This checkpoint was quantised with {method}, which rescales the inputs that adapters "
         "read. An adapter that was trained on this checkpoint is fine, but one that was trained on "
-        "the original model will answer differently. Check each with `loraplex adapter verify "
-        "URL NAME PATH --model ORIGINAL`, or serve an FP8, GPTQ or NF4 copy of the model instead."
+        "the original model may answer differently. Measure how far with `loraplex adapter verify "
+        "URL NAME PATH --model ORIGINAL`, or serve a copy that is not rescaled, such as plain FP8."
     )
