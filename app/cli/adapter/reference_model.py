@@ -20,7 +20,8 @@ def load_reference_model(name: str, device: str) -> tuple[Any, str | None]:
     method = None
     try:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        if quantization := getattr(config, "quantization_config", None):
+        quantization = getattr(config, "quantization_config", None) or {}
+        if quantization:
             method = str(quantization.get("quant_method", "bitsandbytes"))
             if method == "compressed-tensors":
                 quantization["run_compressed"] = False

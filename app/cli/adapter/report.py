@@ -15,8 +15,8 @@ _HIDDEN_BY_QUANTIZATION = (
 )
 _RESCALING = (
     "If the server has the right adapter and its base was quantised with AWQ or SmoothQuant, their "
-    "rescaling is the likely cause. Serve an FP8, GPTQ or NF4 copy of the model, or train the "
-    "adapter on the served checkpoint."
+    "rescaling is the likely cause. Serve a copy that is not rescaled, such as plain FP8, or "
+    "train the adapter on the served checkpoint."
 )
 
 
