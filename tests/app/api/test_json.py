@@ -28,7 +28,9 @@ def marks(value):
 def test_structure_is_found_wherever_the_pieces_are_cut(value, size):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_input, "_PIECE_BYTES", size)
-        assert json_input._structural_marks(json.dumps(value).encode()).decode() == marks(value)
+        found = list(json_input._structural_marks(json.dumps(value).encode()))
+    assert b"".join(found).decode() == marks(value)
+    assert max(map(len, found)) <= size
 
 
 @pytest.fixture
