@@ -16,11 +16,12 @@ class Mailbox:
         self._deltas: list[Delta] = []
         self._error: Exception | None = None
         self._ended = False
-        self._news = asyncio.Event()
+        self._news: asyncio.Future[None] | None = None
+        """The reader waits for this. An `asyncio.Event` would cost far more for each token."""
 
     def post(self, delta: Delta) -> None:
         self._deltas.append(delta)
-        self._news.set()
+        self._wake_reader()
 
     def finish(self, summary: Summary) -> None:
         self.summary = summary
@@ -32,13 +33,14 @@ class Mailbox:
             self._end()
 
     async def __aiter__(self) -> AsyncIterator[list[Delta]]:
+        loop = asyncio.get_running_loop()
         while self._deltas or not self._ended:
             if self._deltas:
                 deltas, self._deltas = self._deltas, []
                 yield deltas
             else:
-                self._news.clear()
-                await self._news.wait()
+                self._news = loop.create_future()
+                await self._news
         if self._error:
             raise self._error
 
@@ -53,4 +55,8 @@ class Mailbox:
 
     def _end(self) -> None:
         self._ended = True
-        self._news.set()
+        self._wake_reader()
+
+    def _wake_reader(self) -> None:
+        if self._news is not None and not self._news.done():
+            self._news.set_result(None)

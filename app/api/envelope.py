@@ -22,8 +22,12 @@ class Envelope:
     def __init__(self, service: Service, body: SamplingBody, id_prefix: str, kind: str) -> None:
         info = service.engine.info
         self._body = body
+        # Every token needs these, and a pydantic model's fields are slow to read.
+        self._include_usage = body.stream_options.include_usage
+        self._continuous_usage = body.stream_options.continuous_usage_stats
+        self._token_ids = body.return_token_ids
         self._tokenizer = service.tokenizer
-        self._common_fields = {
+        self._common_fields: Json = {
             "id": f"{id_prefix}-{secrets.token_hex(12)}",
             "object": kind,
             "created": int(time.time()),
@@ -50,15 +54,14 @@ class Envelope:
 
     def chunks(self, run: Run, choices: list[Json]) -> list[Json]:
         """Return one stream chunk for each choice, and a last one with usage if requested."""
-        options = self._body.stream_options
-        chunks: list[Json] = [
-            {**self._common_fields, "model": run.model, "choices": [c]} for c in choices
-        ]
-        if options.include_usage:
-            for chunk in chunks:
-                chunk["usage"] = _usage(run) if options.continuous_usage_stats else None
-            if run.done:
-                chunks.append(self.whole(run, []))
+        chunks = []
+        for choice in choices:
+            chunk = dict(self._common_fields, model=run.model, choices=[choice])
+            if self._include_usage:
+                chunk["usage"] = _usage(run) if self._continuous_usage else None
+            chunks.append(chunk)
+        if run.done and self._include_usage:
+            chunks.append(self.whole(run, []))
         elif run.done:
             chunks[-1]["batching"] = batching(run.summary)
         return chunks
@@ -69,9 +72,9 @@ class Envelope:
             "index": delta.index,
             "logprobs": None,
             "finish_reason": delta.finish_reason,
-            "seed": run.seed(delta.index),
+            "seed": run.seeds[delta.index],
         }
-        if self._body.return_token_ids:
+        if self._token_ids:
             choice["token_ids"] = delta.tokens
         return choice
 

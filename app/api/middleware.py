@@ -53,7 +53,8 @@ class RequestMiddleware:
         request_id = headers.get("x-request-id", "")
         if not _REQUEST_ID.fullmatch(request_id):
             request_id = uuid.uuid4().hex
-        scope.setdefault("state", {}).update(request_id=request_id, arrived=time.perf_counter())
+        state = scope.setdefault("state", {})
+        state.update(request_id=request_id, arrived=time.perf_counter(), direct_send=send)
         status, error_message = CLIENT_CLOSED, ""
 
         async def send_marked(message: Message) -> None:
@@ -81,6 +82,8 @@ class RequestMiddleware:
                 with lifecycle.serving():
                     await app(scope, receive, send_marked)
         finally:
+            # The HTTP server's `send` refers to the scope, so this would be a reference cycle.
+            del state["direct_send"]
             self._record(scope, status, error_message)
 
     def _record(self, scope: Scope, status: int, error_message: str) -> None:

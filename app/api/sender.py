@@ -17,10 +17,12 @@ class Sender:
     One timer serves many sends, because a timer for each would cost more than writing the token.
     """
 
-    def __init__(self, send: Send, timeout: asyncio.Timeout) -> None:
+    def __init__(self, send: Send, direct_send: Send, timeout: asyncio.Timeout) -> None:
+        """`direct_send` skips the middleware, which needs to see only the start of a 200."""
         self.on_lag: Callable[[], None] | None = None
         """If the caller sets this, it is called when a send has been waiting for a while."""
         self._send = send
+        self._direct_send = direct_send
         self._timeout = timeout
         self._loop = asyncio.get_running_loop()
         self._sending_since: float | None = None
@@ -34,7 +36,7 @@ class Sender:
         self._sending_since = self._loop.time()
         self._timer = self._timer or self._loop.call_later(_LAG_SECONDS, self._check)
         try:
-            await self._send({"type": "http.response.body", "body": body, "more_body": more})
+            await self._direct_send({"type": "http.response.body", "body": body, "more_body": more})
         finally:
             self._sending_since = None
 

@@ -72,7 +72,7 @@ class Reply(Response):
         timeout = asyncio.timeout(None)
         try:
             async with timeout:
-                sender = Sender(send, timeout)
+                sender = Sender(send, scope["state"]["direct_send"], timeout)
                 watcher = asyncio.create_task(sender.watch_disconnect(receive))
                 try:
                     await answer(Request(scope, receive), sender)
@@ -116,13 +116,8 @@ class Reply(Response):
                 headers = list(_STREAM_HEADERS)
                 await sender.start(headers)
                 sender.on_lag = run.read_ahead
-                while not run.done:
-                    deltas = await run.next_deltas()
-                    if run.done and not _is_heavy(run, deltas):
-                        # These go out with the end of the stream, once the request is recorded.
-                        last = _frames(self._endpoint.events(run, deltas))
-                        break
-                    await self._send_deltas(sender, run, deltas)
+                # In a task of its own, a token resumes one coroutine instead of every middleware's.
+                last = await asyncio.create_task(self._send_deltas(sender, run))
         except Exception as error:
             if not self._begun:
                 raise
@@ -133,13 +128,27 @@ class Reply(Response):
         sender.on_lag = None
         await sender.write(last + self._endpoint.end_of_stream, more=False)
 
-    async def _send_deltas(self, sender: Sender, run: Run, deltas: list[ChoiceDelta]) -> None:
-        build = partial(self._endpoint.events, run, deltas)
-        if not _is_heavy(run, deltas):
-            return await sender.write(_frames(build()))
+    async def _send_deltas(self, sender: Sender, run: Run) -> bytes:
+        """Send events as they come, and return the last ones unsent.
+
+        Those go out with the end of the stream, once the request is recorded.
+        """
+        while not run.done:
+            deltas = await run.next_deltas()
+            if _is_heavy(run, deltas):
+                await self._send_in_pieces(sender, run, deltas)
+                continue
+            frames = _frames(self._endpoint.events(run, deltas))
+            if run.done:
+                return frames
+            await sender.write(frames)
+        return b""
+
+    async def _send_in_pieces(self, sender: Sender, run: Run, deltas: list[ChoiceDelta]) -> None:
         # Writing these takes long, however fast the client reads.
         run.read_ahead()
-        unwritten = pieces(_frame_fragments(await offload(build)))
+        events = await offload(partial(self._endpoint.events, run, deltas))
+        unwritten = pieces(_frame_fragments(events))
         while piece := await _next_piece(unwritten):
             await sender.write(piece)
 

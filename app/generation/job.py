@@ -2,9 +2,10 @@
 
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import partial
 
-from msgspec import structs
+from msgspec import Struct, field, structs
 
 from engines.protocol import FinishReason, Logprobs, Request
 
@@ -40,16 +41,15 @@ class GenerationJob:
         return replace(self, request=structs.replace(self.request, prompts=()))
 
 
-@dataclass(slots=True)
-class ChoiceDelta:
+class ChoiceDelta(Struct):
     """This is a choice's new output in a stream, or all of its output otherwise."""
 
     index: int
     first: bool
     """This is true for a choice's first delta."""
     text: str = ""
-    tokens: "array[int]" = field(default_factory=lambda: array("q"))
-    offsets: "array[int]" = field(default_factory=lambda: array("q"))
+    tokens: "array[int]" = field(default_factory=partial(array, "q"))
+    offsets: "array[int]" = field(default_factory=partial(array, "q"))
     """Each offset says where a token starts in the choice's whole text."""
     logprobs: Sequence[Logprobs] = ()
     prompt_logprobs: Sequence[Logprobs] = ()

@@ -1,7 +1,7 @@
 """This module reads a submitted request's output from the engine, as text for each choice."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from adapters.errors import LoraplexError
 from app.generation.choice import Choice
@@ -35,8 +35,12 @@ class Run:
         self._batches = aiter(generation)
         self._backlog: list[Delta] = []
         self._on_tokens = on_tokens
-        self._replayable = "seed" not in info.unsupported
         self._open = len(job.prompts) * len(job.request.seeds)
+        self.seeds: Sequence[int | None] = job.request.seeds * len(job.prompts)
+        """Each choice has its seed here, or None if the engine cannot reproduce it from a seed."""
+        if "seed" in info.unsupported:
+            self.seeds = [None] * self._open
+        self._logprobs = job.request.sampling.logprobs
         self._choices = [Choice(job, index, tokenizer) for index in range(self._open)]
         self._changed: dict[Choice, None] = {}
         """These choices have output that has not been taken, in the order that it came."""
@@ -50,11 +54,6 @@ class Run:
     def summary(self) -> Summary:
         """Return the engine's figures for this request, which are complete once `done` is true."""
         return self._generation.summary
-
-    def seed(self, index: int) -> int | None:
-        """Return a choice's seed, or None if the engine cannot reproduce a choice from its seed."""
-        seeds = self.job.request.seeds
-        return seeds[index % len(seeds)] if self._replayable else None
 
     def prompt_index(self, index: int) -> int:
         return index // len(self.job.request.seeds)
@@ -77,7 +76,7 @@ class Run:
             await asyncio.wait([self._reader])
         changed, self._changed, self._untaken_tokens = self._changed, {}, 0
         self.done = self._ended
-        return [choice.take() for choice in changed]
+        return list(map(Choice.take, changed))
 
     def read_ahead(self) -> None:
         """Keep reading the engine from now on, even between calls of `next_deltas`.
@@ -111,11 +110,10 @@ class Run:
 
     async def _advance(self) -> None:
         """Add one batch of the engine's deltas to their choices."""
-        if self._backlog:
+        deltas, self._backlog = self._backlog or await anext(self._batches), []
+        if len(deltas) > _DELTAS_PER_TURN:
+            deltas, self._backlog = deltas[:_DELTAS_PER_TURN], deltas[_DELTAS_PER_TURN:]
             await asyncio.sleep(0)
-        else:
-            self._backlog = await anext(self._batches)
-        deltas, self._backlog = self._backlog[:_DELTAS_PER_TURN], self._backlog[_DELTAS_PER_TURN:]
         count = 0
         for delta in deltas:
             choice = self._choices[delta.choice]
@@ -131,7 +129,8 @@ class Run:
             self.completion_tokens += count
             self._untaken_tokens += count
             self._on_tokens(count)
-            check_entries(self._untaken_tokens, self.job.request.sampling.logprobs)
+            if self._logprobs is not None:
+                check_entries(self._untaken_tokens, self._logprobs)
         if not self._open:
             # The engine sends the summary after its last delta, and the last chunk needs it.
             async for _ in self._batches:

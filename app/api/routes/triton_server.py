@@ -119,7 +119,7 @@ class _Generate:
         outputs: Json = {
             "sequence_index": delta.index,
             "text_output": (self._echo if delta.first else "") + delta.text,
-            "seed": run.seed(delta.index),
+            "seed": run.seeds[delta.index],
         }
         if self._body.return_log_probs:
             logprobs = array("d", (finite(score.logprob) for score in delta.logprobs))
