@@ -3,7 +3,7 @@
 It knows the device only through `StepRunner`, so the tests can run it without a model.
 """
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -54,6 +54,7 @@ class _InFlight:
     """A step that has been launched, and whose tokens the host has not read yet."""
 
     batch: ScheduledBatch
+    requests_by_adapter: dict[str, int]
     adapters: set[CachedAdapter]
     wait: Callable[[], StepOutput]
 
@@ -121,10 +122,10 @@ class EngineCore:
         held = {seq_group.adapter for seq_group in self._running if seq_group.adapter}
         for adapter in held:
             self._adapters.hold(adapter)
-        self._account(now)
+        requests_by_adapter = self._account(now)
         self._runner.forward(batch)
         self._commit()
-        self._in_flight = _InFlight(batch, held, self._runner.sample(batch))
+        self._in_flight = _InFlight(batch, requests_by_adapter, held, self._runner.sample(batch))
         if not self._runner.overlaps:
             self._commit()
         return True
@@ -159,6 +160,7 @@ class EngineCore:
             except AdapterError as error:
                 return self._refuse(seq_group, error)
             seq_group.adapter, seq_group.adapter_source = adapter, adapter.tier
+            seq_group.adapter_order = adapter.order
         if sampling.guide:
             self._compiling[command.id] = self._compile_grammar(sampling.guide)
             self._compiling[command.id].add_done_callback(lambda _: self._on_compiled(command.id))
@@ -225,14 +227,20 @@ class EngineCore:
             self._frame.loaded.append((key, entry.info))
         self._adapters.let_go(entry, key)
 
-    def _account(self, now: float) -> None:
+    def _account(self, now: float) -> dict[str, int]:
+        """Count a step for each running request. Return how many of those each adapter has."""
         size = len(self._running)
+        requests: dict[str, int] = {}
         for seq_group in self._running:
             if seq_group.started is None:
                 seq_group.started = now
             seq_group.steps += 1
             seq_group.batch_size_sum += size
-            seq_group.max_batch_size = max(seq_group.max_batch_size, size)
+            if size > seq_group.max_batch_size:
+                seq_group.max_batch_size = size
+            _, name, _ = seq_group.owners
+            requests[name] = requests.get(name, 0) + 1
+        return requests
 
     def _commit(self) -> bool:
         """Read the tokens of the step in flight. Return False if there is no such step."""
@@ -248,7 +256,7 @@ class EngineCore:
                 self._emit(sequence, token, output)
         for adapter in step.adapters:
             self._adapters.release(adapter)
-        self._frame.events += _step_events(batch, output.seconds)
+        self._frame.events += _step_events(batch, step.requests_by_adapter, output.seconds)
         return True
 
     def _emit(self, sequence: Sequence, token: int, output: StepOutput) -> None:
@@ -314,18 +322,15 @@ class EngineCore:
             self._adapters.let_go(seq_group.adapter, seq_group.id)
 
 
-def _step_events(batch: ScheduledBatch, seconds: float) -> list[StepStats | PromptTokens]:
-    seq_groups = {chunk.sequence.seq_group for chunk in batch.chunks}
-    names = Counter(
-        seq_group.request.adapter.name if seq_group.request.adapter else ""
-        for seq_group in seq_groups
-    )
+def _step_events(
+    batch: ScheduledBatch, requests_by_adapter: dict[str, int], seconds: float
+) -> list[StepStats | PromptTokens]:
     step = StepStats(
-        requests=len(seq_groups),
+        requests=sum(requests_by_adapter.values()),
         sequences=len(batch.chunks),
         tokens=batch.tokens,
         seconds=seconds,
-        adapters=dict(names),
+        adapters=requests_by_adapter,
         blocked=tuple(batch.blocked),
         preempted=batch.preempted,
     )

@@ -9,6 +9,7 @@ pages can change hands at once, without waiting for the step that last used them
 """
 
 from collections import Counter
+from operator import attrgetter
 
 from engines.native.scheduling.kv_manager import KVManager
 from engines.native.scheduling.page_line import PageLine
@@ -30,6 +31,7 @@ class Scheduler:
         self.pool = pool
         self._max_sequences = max_sequences
         self._max_tokens = max_tokens
+        self._has_rope_boundary = rope_boundary is not None
         self._kv = KVManager(pool, rope_boundary)
         self._prefill = WaitQueue()
         self._decode = RoundRobin()
@@ -84,7 +86,8 @@ class Scheduler:
         for sequence in started:
             self._decode.add(sequence)
 
-        batch.chunks.sort(key=_adapter_order)
+        # This makes the rows of each adapter adjacent, with the base model's first.
+        batch.chunks.sort(key=attrgetter("sequence.seq_group.adapter_order"))
         sampled_seqs = batch.sampled_seqs()
         for row, sequence in enumerate(sampled_seqs):
             sequence.sample_row = row
@@ -157,26 +160,26 @@ class Scheduler:
                     self._stop_holding_back(seq_group)
         # All rows get their pages before any is added, since one of them may preempt another.
         for sequence in rows:
-            if self._kv.crosses_rope_boundary(sequence):
+            if self._has_rope_boundary and self._kv.crosses_rope_boundary(sequence):
                 self._preempt(sequence)
             elif sequence.page_table and not self._kv.make_writable(sequence, batch):
                 self._page_line.grow(sequence, batch)
-        for sequence in rows:
-            if sequence.page_table:
-                self._add_row(sequence, batch)
+        self._add_rows([sequence for sequence in rows if sequence.page_table], batch)
 
-    def _add_row(self, sequence: Sequence, batch: ScheduledBatch) -> None:
-        start = sequence.num_computed_tokens
-        sequence.num_computed_tokens += 1
-        if sequence.num_computed_tokens // self.pool.page_size > sequence.num_cached_pages:
-            self._kv.cache_full_pages(sequence)
-        pending_row = sequence.sample_row if sequence.num_pending_tokens else None
-        sequence.num_pending_tokens += 1
-        batch.chunks.append(Chunk(sequence, start, start + 1, pending_row, _UNSCORED, [sequence]))
-        batch.tokens += 1
-        batch.sequences += 1
-        if not sequence.wants_token:
-            self._leave_decode(sequence)
+    def _add_rows(self, rows: list[Sequence], batch: ScheduledBatch) -> None:
+        page_size = self.pool.page_size
+        for sequence in rows:
+            start = sequence.num_computed_tokens
+            end = sequence.num_computed_tokens = start + 1
+            if end // page_size > sequence.num_cached_pages:
+                self._kv.cache_full_pages(sequence)
+            pending_row = sequence.sample_row if sequence.num_pending_tokens else None
+            sequence.num_pending_tokens += 1
+            batch.chunks.append(Chunk(sequence, start, end, pending_row, _UNSCORED, [sequence]))
+            if not sequence.wants_token:
+                self._leave_decode(sequence)
+        batch.tokens += len(rows)
+        batch.sequences += len(rows)
 
     def _add_chunk(self, sequence: Sequence, batch: ScheduledBatch, tokens: int) -> Chunk:
         """Add a chunk of its prefill. If that ends there, the prompt's other choices fork off."""
@@ -222,9 +225,3 @@ class Scheduler:
     def _stop_holding_back(self, seq_group: SequenceGroup) -> None:
         self._held_back.remove(seq_group)
         self._line_up(seq_group)
-
-
-def _adapter_order(chunk: Chunk) -> int:
-    """A sort key that makes the rows of each adapter adjacent, with the base model's first."""
-    adapter = chunk.sequence.seq_group.adapter
-    return adapter.order if adapter else -1

@@ -5,6 +5,8 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 from hashlib import blake2b
 
+from msgspec import Struct
+
 from adapters.identity import Tier
 from engines.native.scheduling.cached_adapter import CachedAdapter
 from engines.native.scheduling.pages import hash_page
@@ -23,6 +25,8 @@ class SequenceGroup:
     owners: tuple[str, str, int]
     """Its tenant, its adapter's name and its id. The engine is shared at each of these levels."""
     adapter: CachedAdapter | None = None
+    adapter_order: int = -1
+    """The place of its adapter's rows in a batch."""
     adapter_source: Tier | None = None
     grammar: object | None = None
     """The `GrammarState` at the start of the grammar. Each choice advances a copy."""
@@ -49,7 +53,7 @@ class SequenceGroup:
         root = blake2b(ascii(identity).encode(), digest_size=16).digest()
         for index, prompt in enumerate(request.prompts):
             leader, *forks = choices = [
-                Sequence(self, choice, seed, prompt, root)
+                Sequence(self, request.sampling, choice, seed, prompt, root)
                 for choice, seed in enumerate(request.seeds, index * len(request.seeds))
             ]
             leader.forks = forks
@@ -76,6 +80,7 @@ class Sequence:
     """One choice. It is in prefill while more than one of its tokens has no KV, then in decode."""
 
     seq_group: SequenceGroup
+    sampling: Sampling
     choice: int
     seed: int
     prompt: list[int]
@@ -104,10 +109,6 @@ class Sequence:
     protected_until: int = 0
     """Other requests cannot preempt it until it has this many output tokens."""
     finished: bool = False
-
-    @property
-    def sampling(self) -> Sampling:
-        return self.seq_group.request.sampling
 
     @property
     def num_tokens(self) -> int:
@@ -145,8 +146,7 @@ class Sequence:
         return hashes[index]
 
 
-@dataclass(slots=True)
-class Chunk:
+class Chunk(Struct):
     """A sequence's rows in one pass, at positions `start` up to `end`. In decode there is one."""
 
     sequence: Sequence
