@@ -4,13 +4,13 @@ from array import array
 from dataclasses import dataclass
 
 import torch
+from msgspec import Struct
 from torch import Tensor
 
 from engines.native.lora.packing import PlacedAdapter
 
 
-@dataclass(frozen=True, slots=True)
-class Span:
+class Span(Struct, frozen=True):
     """One sequence's rows: a chunk of its prefill, or one decode token.
 
     In a batch, spans with the same adapter are adjacent.
@@ -46,8 +46,7 @@ class Inputs:
         return Inputs(*(tensor[:rows] for tensor in self.tensors()))
 
 
-@dataclass(frozen=True, slots=True)
-class Segment:
+class Segment(Struct, frozen=True):
     """Adjacent rows with the same adapter, as in SGMV."""
 
     adapter: PlacedAdapter | None
