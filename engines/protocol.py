@@ -122,6 +122,8 @@ class Grammar(Struct, frozen=True):
 
     kind: Literal["json_schema", "lark"]
     text: str
+    forces_little: bool = False
+    """Its author sets this if it never forces a long text. It then compiles faster."""
 
 
 Guide = Grammar

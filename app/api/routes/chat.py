@@ -1,5 +1,6 @@
 """This module serves POST /v1/chat/completions."""
 
+import asyncio
 import secrets
 import string
 from dataclasses import replace
@@ -60,7 +61,7 @@ class _Chat:
         if isinstance(prepared, GenerationJob):
             return prepared
         template, rules, job = prepared
-        prompt = await self._service.sandbox.render(job)
+        prompt = await self._render_in_sandbox(job, rules)
         long = job_builder.is_long(self._params, [prompt])
         return await offload(partial(self._build_job, adapter, template, rules, prompt), when=long)
 
@@ -108,6 +109,19 @@ class _Chat:
         if prompt is None:
             return template, rules, job
         return self._build_job(adapter, template, rules, prompt)
+
+    async def _render_in_sandbox(self, job: RenderJob, rules: CallRules | None) -> str:
+        """Return the prompt. Another worker checks the tools' grammar meanwhile, to save time."""
+        sandbox = self._service.sandbox
+        if not (rules and rules.grammar):
+            return await sandbox.render(job)
+        checking = asyncio.create_task(sandbox.check(rules.grammar))
+        try:
+            prompt = await sandbox.render(job)
+            await checking
+        finally:
+            checking.cancel()
+        return prompt
 
     def _build_job(
         self,

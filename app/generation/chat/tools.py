@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from app.generation.json_schema import schema_text
+from engines.forced_text import forces_only_short_texts
 from engines.protocol import Grammar
 
 _MORE_KEYS = frozenset(
@@ -78,7 +79,8 @@ def call_grammar(
         return f"<[{added_tokens[text]}]>" if text in added_tokens else _literal(text)
 
     # Each schema is a grammar of its own, so that its references still start from its root.
-    rules = {f"arguments_{i}": f"%json {_arguments_schema(t)}" for i, t in enumerate(tools)}
+    schemas = [_arguments_schema(tool) for tool in tools]
+    rules = {f"arguments_{i}": f"%json {schema}" for i, schema in enumerate(schemas)}
     # llguidance's lexer is greedy, and a JSON answer can begin like a call. So the call's literals
     # are split where JSON's tokens are.
     key = _literal(f'"{form.arguments_key}"')
@@ -97,7 +99,8 @@ def call_grammar(
 
     starts = [f"{opening} call"]
     if optional and answer_schema is not None:
-        starts.append(f"%json {schema_text(answer_schema)}")
+        schemas.append(schema_text(answer_schema))
+        starts.append(f"%json {schemas[-1]}")
     elif optional and not form.closing:
         starts.append(r"/\s*[^{\s](?s:.*)/")
     elif optional and form.opening in added_tokens:
@@ -108,7 +111,9 @@ def call_grammar(
         starts = ["preamble call", "/(?s:.*)/"]
     end = "" if end_token is None else f" <[{end_token}]>?"
     rules = {"start": f"reply{end}", "reply": " | ".join(starts), **rules}
-    return Grammar("lark", "".join(f"{name}: {rule}\n" for name, rule in rules.items()))
+    text = "".join(f"{name}: {rule}\n" for name, rule in rules.items())
+    # The rules around the schemas force only a tag and a tool's name.
+    return Grammar("lark", text, forces_little=all(map(forces_only_short_texts, schemas)))
 
 
 def _literal(text: str) -> str:

@@ -3,24 +3,22 @@
 Before each mask, llguidance writes out and tokenizes all the text that the grammar forces next, so
 that it can allow only the tokenizer's own spelling. It puts no bound on that text: a schema of 3 kB
 can force gigabytes, at any point of the output. So a scout measures each forced text first, and a
-choice that meets a long one goes on without forcing. Its output still obeys the grammar.
+choice that meets a long one goes on without forcing. Its output still obeys the grammar. A grammar
+that is known to force little needs no scout, which would double its time to compile.
 """
 
 import copy
-import re
 import time
 from functools import cache, partial
 
 from llguidance import LLMatcher, LLTokenizer
 
+from engines.forced_text import forces_only_short_texts
 from engines.matcher import byte_tokenizer, check_mask, compile_matcher, failure
 from engines.protocol import Grammar, InvalidRequestError
 
 FORCED_BYTES = 1024
 """A scout gives up at a forced text of this length."""
-_SHORT_SCHEMA = 8 * 2**10
-_REPEATS = re.compile(r"\$ref|minItems|minProperties|pattern|\\u00[0-7]")
-"""Only these keywords make a schema force more text than it has. An escape could hide one."""
 _QUICK_SECONDS = 0.01
 
 
@@ -131,6 +129,6 @@ class GrammarState:
 
 
 def _can_force_long_text(grammar: Grammar) -> bool:
-    if grammar.kind != "json_schema" or len(grammar.text) > _SHORT_SCHEMA:
-        return True
-    return _REPEATS.search(grammar.text) is not None
+    if grammar.forces_little:
+        return False
+    return grammar.kind != "json_schema" or not forces_only_short_texts(grammar.text)
