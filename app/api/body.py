@@ -1,5 +1,6 @@
 """This module reads a request's body into a validated model, whatever its Content-Type says."""
 
+from codecs import BOM_UTF8
 from collections.abc import AsyncIterator
 from functools import partial
 from typing import TypeVar
@@ -66,7 +67,9 @@ def _check_size(size: int) -> None:
 
 def _parse(raw: bytearray, model: type[Model]) -> Model:
     # Windows editors start a file with a byte order mark, which JSON does not allow.
-    data = parse_json(bytes(raw).removeprefix(b"\xef\xbb\xbf"))
+    if raw.startswith(BOM_UTF8):
+        del raw[: len(BOM_UTF8)]
+    data = parse_json(raw)
     if not isinstance(data, dict):
         raise ApiError("The body must be a JSON object.", code="invalid_json")
     try:

@@ -21,7 +21,7 @@ _PIECE_BYTES = 32 * 2**10
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}:,'))
 
 
-def parse_json(raw: bytes) -> Any:
+def parse_json(raw: bytes | bytearray) -> Any:
     """Return the value, or raise an `ApiError`. Very many token ids come as an `array`."""
     values, parts = 0, bytearray()
     for marks in _structural_marks(raw):
@@ -38,13 +38,13 @@ def parse_json(raw: bytes) -> Any:
         raise ApiError(f"The body is not valid UTF-8 JSON: {error}", code="invalid_json") from None
 
 
-def _pieces(text: bytes | msgspec.Raw) -> Iterator[bytes]:
+def _pieces(text: bytes | bytearray | msgspec.Raw) -> Iterator[bytes]:
     view = memoryview(text)
     for start in range(0, len(view), _PIECE_BYTES):
         yield bytes(view[start : start + _PIECE_BYTES])
 
 
-def _structural_marks(raw: bytes) -> Iterator[bytes]:
+def _structural_marks(raw: bytes | bytearray) -> Iterator[bytes]:
     """Yield the brackets, colons and commas that lie outside strings, for one piece at a time."""
     in_string, escape = False, b""
     for piece in _pieces(raw):
@@ -72,7 +72,7 @@ def _check_parts(marks: bytearray) -> None:
         raise ApiError(f"The body is nested more than {limits.JSON_DEPTH} deep. Flatten it.")
 
 
-def _parse_with_token_ids(raw: bytes, values: int) -> dict[str, Any]:
+def _parse_with_token_ids(raw: bytes | bytearray, values: int) -> dict[str, Any]:
     """Parse an object that is within the limit on values only if its token ids are left out."""
     fields: dict[str, msgspec.Raw] = {}
     with suppress(msgspec.ValidationError):

@@ -6,7 +6,6 @@ Each lane has a worker for itself, so slow jobs never occupy those that new jobs
 """
 
 import asyncio
-import hashlib
 import pickle
 import time
 from collections import OrderedDict
@@ -17,7 +16,7 @@ from typing import Literal
 from app.errors import ApiError
 from app.sandbox import limits
 from app.sandbox.lane import Lane
-from app.sandbox.messages import RenderJob, Reply, Setup
+from app.sandbox.messages import PackedRenderJob, Reply, Setup
 from app.sandbox.workers import Worker, WorkerPool
 from engines.matcher import grammar_hash
 from engines.protocol import Grammar
@@ -79,13 +78,10 @@ class Sandbox:
         if reply.refused:
             raise ApiError(reply.text)
 
-    async def render(self, job: RenderJob) -> str:
+    async def render(self, job: PackedRenderJob) -> str:
         """Return the prompt that the template writes, or raise an `ApiError`."""
-        pickled = pickle.dumps(job)
-        group = (job.template, len(pickled).bit_length())
-        reply = await self._result(
-            _Job("template", hashlib.sha256(pickled).digest(), pickled, group)
-        )
+        group = (job.template, len(job.pickled).bit_length())
+        reply = await self._result(_Job("template", job.sha256, job.pickled, group))
         if reply.refused:
             raise ApiError(reply.text, param="messages")
         return reply.text

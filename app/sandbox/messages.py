@@ -4,6 +4,8 @@ The front end's messages are pickled, which keeps every value exactly as it is. 
 clients' programs, so its replies are plain text.
 """
 
+import hashlib
+import pickle
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -26,12 +28,24 @@ class Setup:
 
 
 @dataclass(frozen=True)
+class PackedRenderJob:
+    template: str
+    pickled: bytes
+    sha256: bytes
+
+
+@dataclass(frozen=True)
 class RenderJob:
     """These are the arguments of transformers' `apply_chat_template`."""
 
     template: str
     messages: list[dict[str, Any]]
     variables: Mapping[str, Any]
+
+    def pack(self) -> PackedRenderJob:
+        """Return the job ready to be sent. A long conversation takes too long for an event loop."""
+        pickled = pickle.dumps(self)
+        return PackedRenderJob(self.template, pickled, hashlib.sha256(pickled).digest())
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,7 @@ class Worker:
 
     def begin(self, kind: str, job: bytes, memory: int) -> None:
         self.kind, self.reply, self._cpu_seen = kind, asyncio.Future(), 0.0
-        self._writer.write(JOB_HEADER.pack(len(job), memory) + job)
+        self._writer.writelines([JOB_HEADER.pack(len(job), memory), job])
 
     async def finishes_within(self, cpu_seconds: float) -> bool:
         """Wait for `reply`. Return False as soon as the job has used this much CPU time in all."""

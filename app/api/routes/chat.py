@@ -27,7 +27,7 @@ from app.generation.job import ChoiceDelta, GenerationJob, RequestHead
 from app.generation.json_schema import json_grammar
 from app.generation.run import Run
 from app.generation.threads import offload
-from app.sandbox.messages import RenderJob
+from app.sandbox.messages import PackedRenderJob
 from app.serving.service import Service
 
 router = APIRouter(tags=["OpenAI"])
@@ -97,7 +97,7 @@ class _Chat:
 
     def _prepare(
         self, adapter: AdapterRef | None
-    ) -> GenerationJob | tuple[ChatTemplate, CallRules | None, RenderJob]:
+    ) -> GenerationJob | tuple[ChatTemplate, CallRules | None, PackedRenderJob]:
         """Return the job, or what it will be built from once the sandbox has written the prompt."""
         body, tokenizer = self._body, self._service.tokenizer
         tools = [] if body.tool_choice == "none" else body.tools
@@ -107,10 +107,10 @@ class _Chat:
         job = render_job(tokenizer, template, chat_input(body, tools))
         prompt = render_if_cheap(tokenizer, job)
         if prompt is None:
-            return template, rules, job
+            return template, rules, job.pack()
         return self._build_job(adapter, template, rules, prompt)
 
-    async def _render_in_sandbox(self, job: RenderJob, rules: CallRules | None) -> str:
+    async def _render_in_sandbox(self, job: PackedRenderJob, rules: CallRules | None) -> str:
         """Return the prompt. Another worker checks the tools' grammar meanwhile, to save time."""
         sandbox = self._service.sandbox
         if not (rules and rules.grammar):

@@ -18,7 +18,7 @@ from app.generation.chat.rendering import render_if_cheap
 from app.generation.chat.templates import choose_template
 from app.generation.detokenizer import Detokenizer
 from app.generation.threads import offload
-from app.sandbox.messages import RenderJob
+from app.sandbox.messages import PackedRenderJob
 from app.serving.service import Service
 
 router = APIRouter(tags=["Tokens"])
@@ -77,13 +77,14 @@ async def detokenize(request: Request) -> Response:
 async def _chat_prompt(service: Service, body: TokenizeBody, adapter: AdapterRef | None) -> str:
     tokenizer = service.tokenizer
 
-    def prepare() -> tuple[RenderJob, str | None]:
+    def prepare() -> str | PackedRenderJob:
         template = choose_template(tokenizer, adapter, tools=bool(body.tools))
         job = render_job(tokenizer, template, chat_input(body, body.tools))
-        return job, render_if_cheap(tokenizer, job)
+        prompt = render_if_cheap(tokenizer, job)
+        return job.pack() if prompt is None else prompt
 
-    job, prompt = await offload(prepare)
-    return await service.sandbox.render(job) if prompt is None else prompt
+    prepared = await offload(prepare)
+    return prepared if isinstance(prepared, str) else await service.sandbox.render(prepared)
 
 
 def _limit(service: Service) -> int:

@@ -39,7 +39,7 @@ async def test_prompts_equal_transformers_own(sandbox, byte_tokenizer, tiny_hf):
         for add, carry_on in [(True, False), (False, False), (False, True)]:
             for kwargs in ({}, variables):
                 job = job_for(byte_tokenizer, template, MESSAGES, tools, add, carry_on, **kwargs)
-                assert await sandbox.render(job) == tiny_hf.apply_chat_template(
+                assert await sandbox.render(job.pack()) == tiny_hf.apply_chat_template(
                     MESSAGES,
                     tools or None,
                     chat_template=template,
@@ -53,7 +53,7 @@ async def test_prompts_equal_transformers_own(sandbox, byte_tokenizer, tiny_hf):
 async def test_both_ways_refuse_to_continue_and_begin_a_message(sandbox, byte_tokenizer):
     job = job_for(byte_tokenizer, CHAT_TEMPLATE, carry_on=True)
     with pytest.raises(ApiError, match="not compatible"):
-        await sandbox.render(job)
+        await sandbox.render(job.pack())
     with pytest.raises(ApiError, match="not compatible"):
         render_if_cheap(byte_tokenizer, job)
 

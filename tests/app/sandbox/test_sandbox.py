@@ -16,7 +16,7 @@ ORDINARY = json_grammar(optional_properties(3))
 
 
 def job(template, content="hello"):
-    return RenderJob(template, [{"role": "user", "content": content}], {})
+    return RenderJob(template, [{"role": "user", "content": content}], {}).pack()
 
 
 def slow_grammar(number=0):
