@@ -17,8 +17,11 @@ from engines.protocol import EngineConfig, Grammar, InvalidRequestError
 log = logging.getLogger("loraplex")
 
 CACHED_GRAMMARS = 256
-CACHED_SECONDS = 2.0
-"""llguidance does not report a matcher's size, so the CPU time that built it stands for that."""
+CACHED_SECONDS = 1.0
+"""llguidance does not report a matcher's size, so the CPU time that built it stands for that.
+
+A second builds some tens of megabytes.
+"""
 _LARGE_TEXT = 16 * 2**10
 
 

@@ -36,3 +36,9 @@ def by_process(server):
 
 def mebibytes_by_process(server):
     return [row.mebibytes for row in by_process(server)]
+
+
+def engine_cpu_seconds(server):
+    children = psutil.Process(server.process.pid).children()
+    (engine,) = [child for child in children if "engines.native.process.worker" in child.cmdline()]
+    return engine.cpu_times().user

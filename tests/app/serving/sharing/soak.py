@@ -7,9 +7,10 @@ from collections import Counter, defaultdict
 
 import aiohttp
 
+from engines.native.sampling.grammar import CACHED_SECONDS
 from tests.app.serving.sharing import adapter_cases, connection_cases, request_cases
 from tests.app.serving.sharing.ordinary import Ordinary
-from tests.app.serving.sharing.resources import Resources, mebibytes_by_process
+from tests.app.serving.sharing.resources import Resources, engine_cpu_seconds, mebibytes_by_process
 from tests.app.serving.sharing.target import FILE_LIMIT, FLAGS, PATIENCE, Target, write_files
 from tests.app.support import is_idle
 from tests.support.server import Server
@@ -18,12 +19,14 @@ CASES = [*request_cases.CASES, *connection_cases.CASES, *adapter_cases.CASES]
 ORDINARY_CLIENTS = 4
 REST_SECONDS = 2
 POLL_PATIENCE = 10
+TRIM_SECONDS = 6
+"""Within this time, an idle server gives the memory that it has freed back to the system."""
 PEAK_MIB = 1536
 """The soak stops at once if the server grows by this much, before the machine runs out."""
-SINCE_START = Resources(mebibytes=256, threads=16, processes=0, descriptors=4)
-"""Thread pools start their threads on demand, and allocators keep some of what was freed."""
-SINCE_FIRST_ROUND = Resources(mebibytes=144, threads=6, processes=0, descriptors=0)
-"""After one round, little is left to grow but the cache of grammars, which holds about 60 MiB."""
+WARMING_UP = Resources(mebibytes=256, threads=16, processes=0, descriptors=4)
+"""Thread pools start their threads on demand, and the KV cache and that of grammars fill up."""
+ONCE_WARM = Resources(mebibytes=48, threads=4, processes=0, descriptors=0)
+"""The cached grammars differ in size, and a busier moment can still add a thread to a pool."""
 
 
 async def poll(target, path):
@@ -56,12 +59,19 @@ class Soak:
         async with asyncio.TaskGroup() as tasks:
             watching = tasks.create_task(self.watch(start))
             await self.load(0)
-            first = await self.settle("After one round", [(start, SINCE_START)])
+            await self.fill_grammar_cache()
+            warm = await self.settle("Warmed up", start, WARMING_UP)
             await self.load(seconds)
-            await self.settle("At the end", [(start, SINCE_START), (first, SINCE_FIRST_ROUND)])
+            await self.settle("At the end", warm, ONCE_WARM)
             watching.cancel()
         for source in {"device", "host", "disk"} - set(self.ordinary.sources):
             self.faults[f"no ordinary request had the adapter_source {source}"] += 1
+
+    async def fill_grammar_cache(self):
+        """Each round adds a large grammar, which looks like a leak until the cache is full."""
+        began = engine_cpu_seconds(self.target.server)
+        while engine_cpu_seconds(self.target.server) - began < 3 * CACHED_SECONDS:
+            await request_cases.schema_of_500_optional_properties(self.target)
 
     async def load(self, seconds):
         """Repeat each case until `seconds` have passed, and at least once, beside other clients."""
@@ -98,14 +108,14 @@ class Soak:
             await asyncio.sleep(0.25)
         raise AssertionError(f"the server exited with {server.process.returncode}")
 
-    async def settle(self, moment, bounds):
-        """Give the server time to come within `bounds`, and return what it then holds."""
+    async def settle(self, moment, before, allowance):
+        """Give the server time to come back to `before`, and return what it then holds."""
         server, deadline = self.target.server, time.monotonic() + PATIENCE
         while True:
-            await asyncio.sleep(2)
+            await asyncio.sleep(TRIM_SECONDS)
             left = [] if is_idle(server) else ["requests or KV pages are still held"]
             now = Resources.of(server)
-            left += [text for before, allowed in bounds for text in now.excesses(before, allowed)]
+            left += now.excesses(before, allowance)
             if not left or time.monotonic() > deadline:
                 print(f"{moment}: {now}; MiB by process: {mebibytes_by_process(server)}")
                 self.faults.update(f"{moment}, {text}" for text in left)
