@@ -56,7 +56,7 @@ def _is_short_when_expanded(schema: dict[str, Any]) -> bool:
                 if isinstance(count, int | float):
                     repeats *= min(max(count, 1), SHORT_CHARS)
             if "$ref" in part:
-                if (target := _definition(schema, part["$ref"])) is None:
+                if (target := definition(schema, part["$ref"])) is None:
                     return False
                 unread.append(target)
     return chars * repeats <= SHORT_CHARS
@@ -71,7 +71,7 @@ def _is_measurable(part: dict[str, Any]) -> bool:
     return not isinstance(others, dict) or others.keys() <= {"type"}
 
 
-def _definition(schema: dict[str, Any], reference: Any) -> Any:
+def definition(schema: dict[str, Any], reference: Any) -> Any:
     """Return what a reference such as `#/$defs/Name` stands for, or None for any other kind."""
     if isinstance(reference, str) and (match := _PLAIN_REFERENCE.fullmatch(reference)):
         definitions = schema.get(match[1])

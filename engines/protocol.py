@@ -124,6 +124,8 @@ class Grammar(Struct, frozen=True):
     text: str
     forces_little: bool = False
     """Its author sets this if it never forces a long text. It then compiles faster."""
+    plain: bool = False
+    """Its author sets this if it is known to be cheap to compile. It then needs no sandbox."""
 
 
 Guide = Grammar

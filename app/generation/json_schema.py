@@ -1,9 +1,10 @@
-"""This module wraps JSON schemas as grammars. The sandbox refuses a bad one."""
+"""This module wraps JSON schemas as grammars. The sandbox or the engine refuses a bad one."""
 
 import json
 from collections.abc import Mapping
 from typing import Any
 
+from app.generation.plain_schema import is_plain_schema
 from engines.protocol import Grammar
 
 ANY_OBJECT: Mapping[str, Any] = {"type": "object"}
@@ -22,4 +23,5 @@ def schema_text(schema: Mapping[str, Any], *, lenient: bool = False) -> str:
 
 
 def json_grammar(schema: Mapping[str, Any]) -> Grammar:
-    return Grammar("json_schema", schema_text(schema))
+    text = schema_text(schema)
+    return Grammar("json_schema", text, plain=is_plain_schema(text))

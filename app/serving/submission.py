@@ -100,7 +100,8 @@ async def _attempt(
     """Submit the request once. Closing `held` cancels it and releases its adapter."""
     held.enter_context(service.registry.using(adapter))
     job = await build_job(adapter)
-    if grammar := job.request.sampling.guide:
+    grammar = job.request.sampling.guide
+    if grammar and not grammar.plain:
         await service.sandbox.check(grammar)
     generation = held.enter_context(closing(service.engine.generate(job.request)))
     job = job.submitted()

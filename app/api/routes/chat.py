@@ -113,7 +113,7 @@ class _Chat:
     async def _render_in_sandbox(self, job: PackedRenderJob, rules: CallRules | None) -> str:
         """Return the prompt. Another worker checks the tools' grammar meanwhile, to save time."""
         sandbox = self._service.sandbox
-        if not (rules and rules.grammar):
+        if rules is None or rules.grammar is None or rules.grammar.plain:
             return await sandbox.render(job)
         checking = asyncio.create_task(sandbox.check(rules.grammar))
         try:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from app.generation.json_schema import schema_text
+from app.generation.plain_schema import PLAIN_CHARS, is_plain_schema
 from engines.forced_text import forces_only_short_texts
 from engines.protocol import Grammar
 
@@ -113,7 +114,9 @@ def call_grammar(
     rules = {"start": f"reply{end}", "reply": " | ".join(starts), **rules}
     text = "".join(f"{name}: {rule}\n" for name, rule in rules.items())
     # The rules around the schemas force only a tag and a tool's name.
-    return Grammar("lark", text, forces_little=all(map(forces_only_short_texts, schemas)))
+    forces_little = all(map(forces_only_short_texts, schemas))
+    plain = len(text) <= PLAIN_CHARS and all(map(is_plain_schema, schemas))
+    return Grammar("lark", text, forces_little, plain)
 
 
 def _literal(text: str) -> str:
