@@ -1,5 +1,6 @@
 """Finds a checkpoint's quantisation settings, and hands them to the reader of their method."""
 
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -67,13 +68,13 @@ def _stored_scheme(raw: dict[str, Any], folder: Path) -> Scheme | None:
             method = _method(settings)
         elif beside.exists():
             source, method = beside.name, "modelopt"
-            settings = msgspec.json.decode(beside.read_bytes(), type=dict[str, Any])
+            settings = msgspec.convert(json.loads(beside.read_bytes()), dict[str, Any])
         else:
             return None
         if method not in _METHODS:
             raise UnsupportedSchemeError(f"{method} ({source})")
         return _METHODS[method](settings)
-    except (OSError, UnicodeDecodeError, msgspec.DecodeError) as error:
+    except (OSError, UnicodeDecodeError, json.JSONDecodeError, msgspec.ValidationError) as error:
         raise StartupError(f"Cannot read {source}: {error}. Check the checkpoint.") from error
 
 

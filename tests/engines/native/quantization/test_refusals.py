@@ -76,10 +76,15 @@ def test_another_scheme_is_refused_by_name_before_the_weights(
 
 @pytest.mark.parametrize(
     ("text", "named"),
-    [('{"quantization": {"quant_algo": "INT8_SQ"}}', "INT8_SQ"), ("{", "hf_quant_config.json")],
+    [
+        ('{"quantization": {"quant_algo": "INT8_SQ"}}', "INT8_SQ"),
+        ('\ufeff{"quantization": {"quant_algo": "INT8_SQ"}}\r\n', "INT8_SQ"),
+        ("{", "hf_quant_config.json"),
+        ("[]", "hf_quant_config.json"),
+    ],
 )
 def test_modelopts_own_file_is_checked(tiny_model, tmp_path, text, named):
-    (tmp_path / "hf_quant_config.json").write_text(text)
+    (tmp_path / "hf_quant_config.json").write_text(text, encoding="utf-8")
     assert named in refusal(config_only(tiny_model, tmp_path, None))
 
 
