@@ -12,7 +12,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
-from itertools import cycle, repeat
+from itertools import count, cycle, repeat
 from typing import Any
 
 import aiohttp
@@ -27,6 +27,8 @@ RETRY_SECONDS = 0.1
 """A client waits this long after a failure, so that quick refusals do not keep it busy."""
 _OPTIONAL_PROPERTIES = 400
 _TAG = "??????"
+_TAG_NUMBERS = count(secrets.randbelow(16**6))
+"""They count up so that none repeats, from a random start so that an earlier run is no help."""
 
 
 def failure_kind(error: Exception) -> str:
@@ -128,7 +130,8 @@ class Flooder:
 
 def slow_schema(objects: int) -> bytes:
     """Return a valid schema that is slow to compile. Its names are new, so that no cache helps."""
-    return _schema_template(objects).replace(_TAG.encode(), secrets.token_hex(3).encode())
+    tag = f"{next(_TAG_NUMBERS) % 16**6:06x}"
+    return _schema_template(objects).replace(_TAG.encode(), tag.encode())
 
 
 @cache
