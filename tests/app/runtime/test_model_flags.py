@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from adapters.errors import LoraplexError
 from app import server as in_process
 from app.api.envelope import Envelope
+from app.api.schemas.completions import CompletionBody
 from app.generation.chat.template_flag import read_template_flag
 from app.runtime.engine_choice import make_engine
 from app.runtime.summary import summarize
@@ -166,7 +167,8 @@ async def test_the_summary_and_the_fingerprint_follow_the_engine(tiny_model):
         return SimpleNamespace(**vars(service) | changed)
 
     def fingerprint(service):
-        return Envelope(service, None, "cmpl", "text")._common_fields["system_fingerprint"]
+        body = CompletionBody(model="base", prompt="hi")
+        return Envelope(service, body, "cmpl", "text")._common_fields["system_fingerprint"]
 
     fused = variant(model_impl="fused")
     unsteady = {"deterministic": False, "not_deterministic_because": "it cannot be"}
