@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 
+import torch
 from torch import Tensor
 
-from engines.native.weights.fp8 import FP8
+from engines.native.weights.fp8 import FP8, FP8_MAX
 from engines.native.weights.layers import Attention
 
 KVScales = dict[int, tuple[float, float]]
@@ -18,6 +19,11 @@ def _layer_shapes(attentions: list[Attention]) -> dict[int, tuple[int, int]]:
 
 def values_per_token(attentions: list[Attention]) -> int:
     return sum(2 * heads * head_dim for heads, head_dim in _layer_shapes(attentions).values())
+
+
+def indexable(cache: Tensor) -> Tensor:
+    """View FP8 as bytes, since PyTorch's indexed copies do not take it."""
+    return cache.view(torch.uint8) if cache.dtype == FP8 else cache
 
 
 class KVCache:
@@ -59,9 +65,15 @@ class KVCache:
         """Return what a layer's stored keys and values must be multiplied by."""
         return self._scales.get(kv_layer, (1.0, 1.0))
 
+    def as_stored(self, x: Tensor, scale: float) -> Tensor:
+        """Convert keys or values to the cache's dtype. FP8 saturates rather than overflows."""
+        if self.dtype == FP8:
+            x = (x.float() / scale).clamp(-FP8_MAX, FP8_MAX)
+        return x.to(self.dtype)
+
     def copy_pages(self, sources: Tensor, targets: Tensor) -> None:
         for stack in self._stacks:
-            pages = stack.unflatten(3, (-1, self.page_size))
+            pages = indexable(stack).unflatten(3, (-1, self.page_size))
             # Copying a few pages at a time bounds the temporary memory.
             for some_sources, some_targets in zip(
                 sources.split(16), targets.split(16), strict=True

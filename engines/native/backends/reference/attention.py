@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from engines.native.execution.batch import Span
+from engines.native.execution.kv_cache import KVCache, indexable
+from engines.native.weights.fp8 import FP8
 from engines.native.weights.layers import Attention
 
 
@@ -49,14 +51,20 @@ class _Call:
         self._masks: dict[tuple[int | None, int], Tensor] = {}
         self._cache_rows: dict[int, Tensor] = {}
 
-    def attend(self, queries: Tensor, cache: Tensor, attention: Attention) -> Tensor:
-        spec, tiles = attention.spec, len(self._behind)
-        gathered = cache.view(-1, spec.head_dim).index_select(0, self._rows_in(cache))
+    def attend(self, queries: Tensor, kv_cache: KVCache, attention: Attention) -> Tensor:
+        spec, tiles, cache = attention.spec, len(self._behind), kv_cache.layers[attention.kv_layer]
+        gathered = indexable(cache).view(-1, spec.head_dim).index_select(0, self._rows_in(cache))
+        if cache.dtype == FP8:
+            gathered = gathered.view(FP8).to(queries.dtype)
+            for half, scale in zip(
+                gathered.chunk(2), kv_cache.scales(attention.kv_layer), strict=True
+            ):
+                half.mul_(scale)
         k, v = gathered.view(2, spec.kv_heads, tiles, -1, spec.head_dim).transpose(1, 2)
         # A KV head's query heads go in as extra queries, so that keys are never repeated.
         q = queries.index_select(0, self._queries)
         q = q.view(tiles, -1, spec.kv_heads, spec.group, spec.head_dim).transpose(1, 2)
-        q, mask = q.flatten(2, 3), self._mask(spec.window, spec.group, cache)
+        q, mask = q.flatten(2, 3), self._mask(spec.window, spec.group, queries)
         if spec.softcap is None and attention.sinks is None:
             out = F.scaled_dot_product_attention(q, k, v, mask, scale=spec.scale)
         else:
@@ -122,8 +130,8 @@ class PagedAttention:
         # This gives each row's place among the results of the calls.
         self._order = torch.from_numpy(order).to(device)
 
-    def __call__(self, queries: Tensor, cache: Tensor, attention: Attention) -> Tensor:
-        results = [call.attend(queries, cache, attention) for call in self._calls]
+    def __call__(self, queries: Tensor, kv_cache: KVCache, attention: Attention) -> Tensor:
+        results = [call.attend(queries, kv_cache, attention) for call in self._calls]
         return torch.cat(results).index_select(0, self._order)
 
 

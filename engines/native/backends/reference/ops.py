@@ -11,7 +11,7 @@ from torch import Tensor
 from engines.native.backends.reference.attention import PagedAttention, slots_of
 from engines.native.backends.reference.linear import ReferenceLinear, SegmentRun
 from engines.native.execution.batch import Segment, Span, segment_rows
-from engines.native.execution.kv_cache import KVCache
+from engines.native.execution.kv_cache import KVCache, indexable
 from engines.native.weights.layers import Attention, Linear, Norm, QkvProjection
 
 BLOCK = 16
@@ -92,12 +92,14 @@ class ReferenceOps:
     def store_kv(
         self, keys: Tensor, values: Tensor, attention: Attention, batch: ReferenceBatch
     ) -> None:
-        key_cache, value_cache = self._kv_cache.layers[attention.kv_layer]
-        key_cache.index_copy_(1, batch.slots, keys.transpose(0, 1))
-        value_cache.index_copy_(1, batch.slots, values.transpose(0, 1))
+        kv_cache, layer = self._kv_cache, attention.kv_layer
+        halves = zip(kv_cache.layers[layer], (keys, values), kv_cache.scales(layer), strict=True)
+        for half, new, scale in halves:
+            stored = indexable(kv_cache.as_stored(new, scale))
+            indexable(half).index_copy_(1, batch.slots, stored.transpose(0, 1))
 
     def attend(self, queries: Tensor, attention: Attention, batch: ReferenceBatch) -> Tensor:
-        return batch.attend(queries, self._kv_cache.layers[attention.kv_layer], attention)
+        return batch.attend(queries, self._kv_cache, attention)
 
     def gate_up_silu(self, x: Tensor, linear: Linear, batch: ReferenceBatch) -> Tensor:
         gate, up = self.linear(x, linear, batch).chunk(2, dim=1)
