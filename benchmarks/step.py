@@ -1,8 +1,9 @@
 """Time one decoder layer on the GPU, for batches like those of the workloads.
 
-    python -m benchmarks.step [--kernels] [--deterministic] [--model-impl NAME] [SETTINGS ...]
+    python -m benchmarks.step [--kernels] [--weights FORMAT] [--fp8-kv] [--no-deterministic]
+                              [--model-impl NAME] [SETTINGS ...]
 
-Each SETTINGS, such as `tile_rows=32,gate_blocks=8`, is a column that overrides fields of the
+Each SETTINGS, such as `tile_rows=32,gate_blocks=8`, is a line that overrides fields of the
 kernels' `Tuning`. The layers are Qwen2.5-7B's, and far exceed the L2 cache.
 """
 
@@ -16,8 +17,10 @@ from functools import partial
 import torch
 from transformers import AutoModelForCausalLM, Qwen2Config
 
-from engines.native.backends.cuda.backend import forbid_split_k
 from engines.native.backends.cuda.buckets import Buckets
+from engines.native.backends.cuda.card import Card
+from engines.native.backends.cuda.compiling import try_cublas
+from engines.native.backends.cuda.determinism import forbid_split_k
 from engines.native.backends.cuda.graphs import GraphedDecoder
 from engines.native.backends.cuda.ops import CudaOps
 from engines.native.backends.cuda.tuning import tune
@@ -30,15 +33,48 @@ from engines.native.models.config import ModelConfig, read_config
 from engines.native.models.decoder import Decoder
 from engines.native.models.llama import Llama
 from engines.native.models.transformers_decoder import TransformersDecoder
-from engines.native.weights.dense import for_torch
+from engines.native.quantization.at_load import ToNf4
+from engines.native.quantization.stored import StoredModule
+from engines.native.weights.dense import LayOut, for_torch
+from engines.native.weights.fp8 import BLOCK, FP8, BlockFp8Weight, Fp8Weight
+from engines.native.weights.int4 import Int4Weight
 from engines.native.weights.layers import Weights
+from engines.native.weights.nibbles import pack_nibbles
+from engines.native.weights.weight import Weight
 from engines.protocol import EngineConfig
 
 PAGE = 64
-MAX_LENGTH = 4096
+PAGES = 2048
+MAX_LENGTH = 16384
 
 
-def random_decoder(layers: int, model_impl: str) -> tuple[ModelConfig, Decoder]:
+def as_block_fp8(matrix: torch.Tensor) -> Weight:
+    scale = matrix.abs().max().float() / 448
+    scales = scale.expand(matrix.shape[0] // BLOCK, matrix.shape[1] // BLOCK).contiguous()
+    return BlockFp8Weight((matrix.float() / scale).to(FP8), scales, matrix.dtype, True)
+
+
+def as_int4(matrix: torch.Tensor) -> Weight:
+    (outputs, inputs), scale = matrix.shape, matrix.std() / 3
+    words = pack_nibbles((matrix / scale + 8).round().clamp(0, 15).byte())
+    groups = matrix.new_tensor([float(scale), 8]).repeat(inputs // 128, outputs, 1)
+    return Int4Weight(words, groups, inputs, 128, matrix.dtype)
+
+
+def as_nf4(matrix: torch.Tensor) -> Weight:
+    return ToNf4().read(StoredModule("random", {"weight": matrix}), matrix.device, matrix.dtype)
+
+
+FORMATS: dict[str, LayOut] = {
+    "bf16": for_torch,
+    "fp8": partial(Fp8Weight.quantize, dtype=torch.bfloat16),
+    "fp8-block": as_block_fp8,
+    "int4": as_int4,
+    "nf4": as_nf4,
+}
+
+
+def random_decoder(layers: int, model_impl: str, lay_out: LayOut) -> tuple[ModelConfig, Decoder]:
     config = Qwen2Config(
         vocab_size=4096,
         hidden_size=3584,
@@ -53,9 +89,9 @@ def random_decoder(layers: int, model_impl: str) -> tuple[ModelConfig, Decoder]:
     with torch.device("cuda"):
         loaded = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     if model_impl == "transformers":
-        return model, TransformersDecoder(loaded, model, for_torch, MAX_LENGTH)
+        return model, TransformersDecoder(loaded, model, lay_out, MAX_LENGTH)
     loaded.model.rotary_emb.cpu()
-    return model, Llama(loaded, model, torch.device("cuda"), torch.bfloat16, for_torch, MAX_LENGTH)
+    return model, Llama(loaded, model, torch.device("cuda"), torch.bfloat16, lay_out, MAX_LENGTH)
 
 
 def place_adapters(arena: Arena, base: Weights, rank: int) -> list[PlacedAdapter]:
@@ -93,35 +129,42 @@ def batches(adapters: dict[int, list[PlacedAdapter]]) -> dict[str, list[Span]]:
         "2048 base": spans(prompts, [None]),
         "2048 lora": spans(prompts, adapters[16]),
         "2048 ranks": spans(prompts, ranks),
-        "2048 long": spans([(0, 2048)], adapters[16]),
+        "2048 long": spans([(7000, 2044), *[(16000, 1)] * 4], adapters[16][:5]),
+        "8 long": spans([(16000, 1)] * 8, adapters[16][:8]),
+        "1 of 64 long": spans([(16000, 1), *decoding[1:]], adapters[16]),
     }
 
 
 class Rig:
-    def __init__(self, layers: int, model_impl: str, deterministic: bool) -> None:
-        model, self.model = random_decoder(layers, model_impl)
+    def __init__(
+        self, layers: int, model_impl: str, weights: str, fp8_kv: bool, deterministic: bool
+    ) -> None:
+        model, self.model = random_decoder(layers, model_impl, FORMATS[weights])
         self.layers, self.weights, self.deterministic = layers, self.model.weights, deterministic
         like = self.weights.embedding
-        self.kv_cache = KVCache(model.trace.attentions, like, 800, PAGE, MAX_LENGTH)
+        self.kv_cache = KVCache(
+            model.trace.attentions, like, PAGES, PAGE, MAX_LENGTH, {} if fp8_kv else None
+        )
+        for cache in self.kv_cache.layers.values():
+            cache.copy_(torch.randn_like(cache, dtype=like.dtype))
         self.inputs = replace(Inputs.zeros(2048, like), embedded=like[:2048])
         self.arena = Arena(self.weights, layers * 2**28)
         ranks = (8, 16, 32, 64)
         self.batches = batches({r: place_adapters(self.arena, self.weights, r) for r in ranks})
 
-    def decoder(self, settings: str) -> GraphedDecoder:
+    def decoder(self, settings: str, sizes: tuple[int, ...] = (1, 8, 64, 2048)) -> GraphedDecoder:
         pairs = (pair.split("=") for pair in settings.split(",") if pair)
         changes = {name: int(value) for name, value in pairs}
-        hopper = torch.cuda.get_device_capability() >= (9, 0)
-        usual = partial(tune, kv_heads=4, deterministic=self.deterministic, hopper=hopper)
-        sizes = [64, 2048] if self.deterministic else [1, 64, 2048]
+        usual = partial(tune, card=Card.current(), deterministic=self.deterministic)
         buckets = Buckets(
             self.weights,
             self.kv_cache,
-            sizes,
+            list(sizes),
             256,
             lambda rows: replace(usual(rows), **changes),
         )
         ops = CudaOps(self.weights, self.kv_cache, self.arena.memory, buckets)
+        try_cublas(ops, self.weights)
         decoder = GraphedDecoder(self.model, ops)
         decoder.capture()
         return decoder
@@ -157,22 +200,24 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=8)
     parser.add_argument("--kernels", action="store_true", help="also profile each batch")
     parser.add_argument("--model-impl", choices=["fused", "transformers"], default="fused")
-    parser.add_argument("--deterministic", action="store_true")
+    parser.add_argument("--weights", choices=FORMATS, default="bf16")
+    parser.add_argument("--fp8-kv", action="store_true")
+    parser.add_argument("--deterministic", action=argparse.BooleanOptionalAction, default=True)
     options = parser.parse_args()
     if options.deterministic:
         forbid_split_k()
-    rig = Rig(options.layers, options.model_impl, options.deterministic)
-    print(*(f"{name:>10}" for name in rig.batches), "difference from the first")
+    rig = Rig(
+        options.layers, options.model_impl, options.weights, options.fp8_kv, options.deterministic
+    )
+    print(*(f"{name:>12}" for name in rig.batches), "difference from the first")
     first = None
     for settings in options.settings:
         decoder = rig.decoder(settings)
-        for cache in rig.kv_cache.layers.values():
-            cache.normal_(generator=torch.Generator("cuda").manual_seed(0))
         outputs = torch.cat([rig.run(decoder, spans).float() for spans in rig.batches.values()])
         first = outputs if first is None else first
         times = [rig.microseconds(decoder, spans) for spans in rig.batches.values()]
         difference = ((outputs - first).norm(dim=1) / first.norm(dim=1)).max()
-        print(*(f"{time:10.1f}" for time in times), f"{difference:.3f}", settings, flush=True)
+        print(*(f"{time:12.1f}" for time in times), f"{difference:.3f}", settings, flush=True)
         for name, spans in rig.batches.items() if options.kernels else ():
             print(f"{name}: {rig.kernels(decoder, spans)}")
 

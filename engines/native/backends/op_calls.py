@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+from torch import Generator, Tensor
 
 from engines.native.execution.batch import Inputs, Span
 from engines.native.models.decoder import Decoder
@@ -30,6 +30,15 @@ class OpCall:
         return [module for layer in layers for module in layer.modules]
 
     @property
+    def linear(self) -> Linear | None:
+        for argument in self.arguments:
+            if isinstance(argument, QkvProjection):
+                return argument.linear
+            if isinstance(argument, Linear):
+                return argument
+        return None
+
+    @property
     def attention(self) -> Attention | None:
         for argument in self.arguments:
             if isinstance(argument, QkvProjection):
@@ -41,6 +50,14 @@ class OpCall:
     def with_activations(self, make: Callable[[Tensor], Tensor]) -> list[Argument]:
         """Return the arguments, with `make(row)` in the place of each activation."""
         return [make(one) if isinstance(one, Tensor) else one for one in self.arguments]
+
+    def with_zeros(self, rows: int) -> list[Argument]:
+        return self.with_activations(lambda row: row.new_zeros(rows, *row.shape[1:]))
+
+    def with_noise(self, rows: int, generator: Generator) -> list[Argument]:
+        return self.with_activations(
+            lambda row: row.new_empty(rows, *row.shape[1:]).normal_(generator=generator)
+        )
 
 
 def list_op_calls(decoder: Decoder) -> list[OpCall]:

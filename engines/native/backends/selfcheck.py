@@ -1,6 +1,7 @@
 """Checks at start-up that each kernel agrees with its PyTorch op on this device."""
 
 from array import array
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from engines.native.backends.interface import LlamaOps
 from engines.native.backends.op_calls import OpCall
+from engines.native.backends.reference.linear import ReferenceLinear
 from engines.native.backends.reference.ops import ReferenceOps
 from engines.native.execution.batch import Span
 from engines.native.execution.kv_cache import KVCache
@@ -15,11 +17,14 @@ from engines.native.lora.packing import PackedAdapter, PlacedAdapter, pack
 from engines.native.lora.trial import trial_adapter
 from engines.native.sampling import sampler
 from engines.native.sampling.sampler import Sampler, SamplingBatch
-from engines.native.weights.layers import Weights
+from engines.native.weights.fp8 import FP8, ScaledFp8
+from engines.native.weights.layers import Linear, Weights
+from engines.native.weights.merged import parts_of
 from engines.protocol import StartupError
 
-_TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-_TRIAL_PAGES = 64
+_TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2, FP8: 5e-2}
+"""FP8's holds wherever a value is rounded to that, since a near tie can go either way."""
+TRIAL_PAGES = 64
 """The check uses, and overwrites, at most this many pages at the start of the KV cache."""
 
 
@@ -36,7 +41,7 @@ def trial_spans(
 ) -> list[Span]:
     """Make a prefill chunk and a decode row for each adapter, with `rows` in all if they fit."""
     page_size, spans = kv_cache.page_size, []
-    free = list(range(min(kv_cache.pages, _TRIAL_PAGES)))
+    free = list(range(min(kv_cache.pages, TRIAL_PAGES)))
     decodes = [(adapter, 2 * page_size + 3, 1) for adapter in adapters]
     decodes = decodes[: min(rows, max_sequences) - 1]
     prefill = adapters[0] if adapters else None, 7, rows - len(decodes)
@@ -56,12 +61,19 @@ def check_kernels(
     reference_batch, batch = reference.prepare(spans), ops.prepare(spans)
     for call in calls:
         expected = _results(call, reference, reference_batch, kv_cache, rows)
+        stores_fp8 = kv_cache.dtype == FP8 and call.op in ("qkv_rope_store", "store_kv")
+        tolerance = _tolerance(expected[0], call.linear, stores_fp8)
         for wanted, found in zip(expected, _results(call, ops, batch, kv_cache, rows), strict=True):
-            # Rows are compared one by one, so that a wrong adapter cannot hide among right rows.
-            wanted = wanted.float().flatten(1)
-            errors = (found.flatten(1) - wanted).norm(dim=1) / wanted.norm(dim=1).clamp(min=1e-30)
-            if not (error := float(errors.max())) <= _TOLERANCES[found.dtype]:
-                raise _disagreement(call.op, f"a relative error of {error:.2g} on {rows} rows")
+            _compare(call.op, found, wanted, tolerance, rows)
+
+
+def check_head(linear_ops: ReferenceLinear, weights: Weights, sizes: Iterable[int]) -> None:
+    like, head = weights.embedding, weights.head
+    generator = torch.Generator(like.device).manual_seed(0)
+    for rows in sizes:
+        hidden = like.new_empty(rows, head.inputs).normal_(generator=generator)
+        wanted = ReferenceLinear().logits(hidden, head, [])
+        _compare("head", linear_ops.logits(hidden, head, []), wanted, _TOLERANCES[like.dtype], rows)
 
 
 def check_sampler(sample: Sampler, vocab: int, device: torch.device) -> None:
@@ -77,18 +89,13 @@ def check_sampler(sample: Sampler, vocab: int, device: torch.device) -> None:
         raise _disagreement("sampling", f"{wrong} of 20 tokens differ")
 
 
-def check_bits(weights: Weights, sizes: list[int]) -> None:
-    """For --deterministic, check that cuBLAS gives a row the same bits in any bucket and place."""
-    for linear in {linear.kind: linear for linear in weights.linears}.values():
-        x = weights.embedding.new_empty(max(sizes), linear.inputs).normal_()
-        expected = linear.weight.matmul(x, linear.bias)
-        for rows in sizes:
-            found = linear.weight.matmul(x[-rows:].clone(), linear.bias)
-            if not torch.equal(found, expected[-rows:]):
-                raise StartupError(
-                    f"--deterministic cannot be honoured: on this card cuBLAS rounds a batch of "
-                    f"{rows} rows differently from one of {len(x)}. Try --dtype bfloat16."
-                )
+def fill_at_random(kv_cache: KVCache, kv_layer: int, generator: torch.Generator) -> Tensor:
+    """Put random keys and values in a layer's trial pages, and return a view of those."""
+    cache = kv_cache.layers[kv_layer][:, :, : TRIAL_PAGES * kv_cache.page_size]
+    for half, scale in zip(cache, kv_cache.scales(kv_layer), strict=True):
+        noise = torch.randn(half.shape, generator=generator, device=half.device)
+        half.copy_(kv_cache.as_stored(noise, scale))
+    return cache
 
 
 def _results(call: OpCall, ops: object, batch: Any, kv_cache: KVCache, rows: int) -> list[Tensor]:
@@ -97,20 +104,31 @@ def _results(call: OpCall, ops: object, batch: Any, kv_cache: KVCache, rows: int
     The random inputs are the same on every call.
     """
     generator = torch.Generator(kv_cache.layers[0].device).manual_seed(0)
-
-    def normal(like: Tensor) -> Tensor:
-        return like.new_empty(rows, *like.shape[1:]).normal_(generator=generator)
-
-    arguments = call.with_activations(normal)
+    arguments = call.with_noise(rows, generator)
     results = [argument for argument in arguments if isinstance(argument, Tensor)]
     if attention := call.attention:
-        cache = kv_cache.layers[attention.kv_layer][:, :, : _TRIAL_PAGES * kv_cache.page_size]
-        history = cache.normal_(generator=generator).clone()
+        cache = fill_at_random(kv_cache, attention.kv_layer, generator)
+        history = cache.to(torch.float32, copy=True)
     if (result := getattr(ops, call.op)(*arguments, batch)) is not None:
         results.append(result)
     if attention:
-        results.append(cache - history)
+        results.append(cache.float() - history)
     return results
+
+
+def _tolerance(like: Tensor, linear: Linear | None, stores_fp8: bool) -> float:
+    matrices = parts_of(linear.weight) if linear else ()
+    if stores_fp8 or any(isinstance(one, ScaledFp8) and one.rounds(like) for one in matrices):
+        return _TOLERANCES[FP8]
+    return _TOLERANCES[like.dtype]
+
+
+def _compare(kernel: str, found: Tensor, wanted: Tensor, tolerance: float, rows: int) -> None:
+    """Rows are compared one by one, so that a wrong adapter cannot hide among right rows."""
+    wanted = wanted.float().flatten(1)
+    errors = (found.flatten(1) - wanted).norm(dim=1) / wanted.norm(dim=1).clamp(min=1e-30)
+    if not (error := float(errors.max())) <= tolerance:
+        raise _disagreement(kernel, f"a relative error of {error:.2g} on {rows} rows")
 
 
 def _disagreement(kernel: str, detail: str) -> StartupError:

@@ -2,14 +2,41 @@
 
 from array import array
 from dataclasses import dataclass, field, fields
+from operator import itemgetter
 
 from engines.native.execution.batch import Span, segment_rows
 from engines.native.lora.packing import ALIGN
 
 RANK_STEP = 16
 COLUMNS = 4
-"""An entry of `tiles`, `items` or `attention` has this many int32 values, which is 16 bytes."""
-COUNTED = ("tiles", "items", "attention", "slots")
+"""Kernels load this many int32 values at once, which is 16 bytes."""
+COUNTED = {
+    "tiles": COLUMNS,
+    "items": COLUMNS,
+    "attention": COLUMNS,
+    "widened_attention": COLUMNS,
+    "widened_pages": 1,
+    "decodes": 2 * COLUMNS,
+    "merges": COLUMNS,
+    "slots": 1,
+}
+"""The kernels read how many entries these tables have. This gives the values in an entry."""
+
+Tile = tuple[int, int, int, int]
+"""Some rows of one sequence: (row, count, position, where its page table starts)."""
+
+
+def cut_into_tiles(sequences: list[Tile], positions: int) -> list[Tile]:
+    """The tiles with the most keys go first, so that a kernel does not end waiting for one."""
+    tiles = []
+    for sequence in sequences:
+        row, count, start, pages = sequence
+        if count <= positions:
+            tiles.append(sequence)
+            continue
+        for offset in range(0, count, positions):
+            tiles.append((row + offset, min(positions, count - offset), start + offset, pages))
+    return sorted(tiles, key=itemgetter(2), reverse=True)
 
 
 def _ints() -> "array[int]":
@@ -27,7 +54,15 @@ class Tables:
     items: "array[int]" = field(default_factory=_ints)
     """An item is `RANK_STEP` ranks of a tile: (row, count, adapter, first rank)."""
     attention: "array[int]" = field(default_factory=_ints)
-    """An attention tile is a few rows of one sequence: (row, count, position, its page table)."""
+    """The tiles of prefill attention."""
+    widened_attention: "array[int]" = field(default_factory=_ints)
+    """More such tiles, which read a copy of `widened_pages`. Their last value indexes that."""
+    widened_pages: "array[int]" = field(default_factory=_ints)
+    """The pages of an FP8 cache that are widened to 16 bits once, for many tiles to read."""
+    decodes: "array[int]" = field(default_factory=_ints)
+    """The jobs of decode attention: a tile, then (first key, end of keys, place for sums, 0)."""
+    merges: "array[int]" = field(default_factory=_ints)
+    """The rows whose keys are split: (row, place of the first sums, stride, partitions)."""
     positions: "array[int]" = field(default_factory=_ints)
     slots: "array[int]" = field(default_factory=_ints)
     """The slot mapping: where in the KV cache each row's key and value go."""
@@ -48,28 +83,23 @@ class Tables:
                 for first_rank in range(0, rank, RANK_STEP):
                     self.items.extend((row, count, adapter, first_rank))
 
-    def add_sequences(self, spans: list[Span], tile_positions: int, page_size: int) -> None:
+    def add_sequences(self, spans: list[Span], page_size: int) -> list[Tile]:
+        """Return one tile for all the rows of each span."""
         tiles = []
         for span in spans:
-            start, end, row = span.start, span.start + span.count, len(self.positions)
-            for first in range(start, end, tile_positions):
-                count = min(tile_positions, end - first)
-                tiles.append((row + first - start, count, first, len(self.pages)))
+            start, end = span.start, span.start + span.count
+            tiles.append((len(self.positions), span.count, start, len(self.pages)))
             self.positions.extend(range(start, end))
             for index in range(start // page_size, (end - 1) // page_size + 1):
                 shift = (span.page_table[index] - index) * page_size
                 low, high = max(start, index * page_size), min(end, (index + 1) * page_size)
                 self.slots.extend(range(low + shift, high + shift))
             self.pages += span.page_table
-        # The tiles with the most keys go first, so that the kernel does not end waiting for one.
-        tiles.sort(key=lambda tile: -tile[2])
-        for tile in tiles:
-            self.attention.extend(tile)
+        return tiles
 
     def flatten(self, room: dict[str, int]) -> "array[int]":
         """Join the tables, each padded to its room. The pages come last and need no padding."""
-        for name in COUNTED:
-            columns = 1 if name == "slots" else COLUMNS
+        for name, columns in COUNTED.items():
             self.counts.extend((len(getattr(self, name)) // columns, 0, 0, 0))
         flat = _ints()
         for name in (table.name for table in fields(self)):

@@ -105,6 +105,7 @@ def main() -> NoReturn:
     for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(cache, "96")
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks for huge pages.
+    os.environ.setdefault("TORCH_BLAS_PREFER_CUBLASLT", "1")  # Choosing it later prints a warning.
     # torch says this when the threads that compile the kernels first multiply, and carries on.
     warnings.filterwarnings("ignore", "Attempting to run cuBLAS, but there was no current CUDA")
     channel = socket.socket(fileno=int(sys.argv[1]))

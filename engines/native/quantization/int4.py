@@ -61,7 +61,7 @@ class Int4Format(Format):
     def nbytes(self, stored: StoredModule, dtype: torch.dtype) -> int:
         scales, group_size = self._scales(stored)
         order = self.order(stored, group_size)
-        size = packed_bytes(*self.shape(stored)) + scales.numel() * (dtype.itemsize + 1)
+        size = packed_bytes(*self.shape(stored)) + 2 * scales.numel() * dtype.itemsize
         return size if order is None else size + order.nbytes
 
     def read(self, stored: StoredModule, device: torch.device, dtype: torch.dtype) -> Int4Weight:
@@ -79,7 +79,8 @@ class Int4Format(Format):
             order = order.to(device)
             codes = codes.index_select(1, order)
         words = pack_nibbles(codes.contiguous())
-        return Int4Weight(words, scales, zeros.contiguous(), inputs, group_size, dtype, order)
+        groups = torch.stack([scales, zeros.to(dtype)], dim=2).contiguous()
+        return Int4Weight(words, groups, inputs, group_size, dtype, order)
 
     def _scales(self, stored: StoredModule) -> tuple[Tensor, int]:
         """Return the scales as they are stored, and the size of their groups."""

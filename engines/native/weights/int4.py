@@ -16,8 +16,8 @@ class Int4Weight(QuantizedWeight):
     """A value is `(code - zero) * scale`."""
 
     words: Tensor  # as `pack_nibbles` returns them
-    scales: Tensor  # [groups, outputs], in `dtype`
-    zeros: Tensor  # uint8 [groups, outputs]
+    groups: Tensor  # [groups, outputs, 2], in `dtype`
+    """Each scale lies beside its zero point, so that a kernel gets both in one load."""
     inputs: int
     group_size: int
     """The last group may be shorter."""
@@ -33,6 +33,14 @@ class Int4Weight(QuantizedWeight):
         return len(self.words)
 
     @property
+    def scales(self) -> Tensor:
+        return self.groups[..., 0]
+
+    @property
+    def zeros(self) -> Tensor:
+        return self.groups[..., 1]
+
+    @property
     def kind(self) -> Hashable:
         return type(self), self.group_size, self.order is None
 
@@ -44,8 +52,7 @@ class Int4Weight(QuantizedWeight):
         return replace(
             self,
             words=torch.cat([part.words for part in parts]),
-            scales=torch.cat([part.scales for part in parts], dim=1),
-            zeros=torch.cat([part.zeros for part in parts], dim=1),
+            groups=torch.cat([part.groups for part in parts], dim=1),
         )
 
     def in_float32(self, start: int, stop: int) -> Tensor:

@@ -46,6 +46,10 @@ class SplitWeight:
         return torch.cat(pieces)
 
 
+def parts_of(weight: Weight) -> tuple[Weight, ...]:
+    return weight.parts if isinstance(weight, SplitWeight) else (weight,)
+
+
 def merge(parts: Sequence[Weight]) -> Weight:
     """Join weights along their outputs. Dense ones are joined before they are laid out."""
     first = parts[0]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Self
 
 import torch
@@ -64,4 +65,10 @@ class Nf4Weight(QuantizedWeight):
     def in_float32(self, start: int, stop: int) -> Tensor:
         codes = unpack_nibbles(self.words[start:stop], self.inputs)
         scales = for_each_input(self.scales[:, start:stop], self.group_size, self.inputs)
-        return self.scales.new_tensor(self.levels)[codes.int()] * scales
+        return levels_on(self.levels, self.scales.device)[codes.int()] * scales
+
+
+@cache
+def levels_on(levels: tuple[float, ...], device: torch.device) -> Tensor:
+    """The table is uploaded once, since a CUDA graph cannot record an upload."""
+    return torch.tensor(levels, dtype=torch.float32, device=device)

@@ -5,9 +5,14 @@ import pytest
 from tests.engines.native.driver import HAS_C_KERNELS, Driver, random_tokens, request
 from tests.support.models import make_adapter, make_model
 from tests.support.oracle import Oracle
+from tests.support.quantized import quantize_checkpoint
 
 SAMPLED = {"temperature": 1.0, "top_p": 0.95, "seeds": (11,), "max_tokens": 70, "logprobs": 3}
 PROMPT = random_tokens(123)
+
+
+def bits(answers):
+    return [(answer.tokens, answer.entries) for answer in answers]
 
 
 @pytest.fixture
@@ -53,9 +58,6 @@ def test_tokens_and_logprobs_are_bit_equal_whatever_shares_the_batch(
         for i in range(62)
     ]
 
-    def bits(answers):
-        return [(answer.tokens, answer.entries) for answer in answers]
-
     engine = Driver(model, **flags)
     engine.load_adapters([own, *others])
     alone = [engine.run(subject)[0] for subject in subjects]
@@ -80,3 +82,40 @@ def test_tokens_and_logprobs_are_bit_equal_whatever_shares_the_batch(
     preempted = engine.run(elder, *subjects)[1:]
     assert sum(step.tokens for step in engine.steps) > 349 + 2 * (123 + 69)
     assert bits(preempted) == bits(alone)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("format", "flags"),
+    [
+        (None, {}),
+        (None, {"quantization": "fp8", "kv_cache_dtype": "fp8"}),
+        ("fp8-block", {}),
+        ("awq", {"deterministic": True}),
+        ("nf4", {"deterministic": True}),
+    ],
+)
+def test_a_long_prompt_gives_the_same_bits_on_a_gpu_however_it_is_cut(format, flags, tmp_path):
+    sizes = {"hidden_size": 1024, "intermediate_size": 4864, "head_dim": 128, "vocab_size": 4096}
+    model = make_model(
+        tmp_path / "model", "qwen2", initializer_range=0.04, max_position_embeddings=8192, **sizes
+    )
+    adapter = make_adapter(model, tmp_path / "own", r=20, strength=0.02)
+    if format:
+        model = quantize_checkpoint(model, tmp_path / format, format)
+    engine = Driver(model, device="cuda", dtype="bfloat16", kv_cache_memory=2**28, **flags)
+    assert engine.info.deterministic, engine.info.not_deterministic_because
+    engine.load_adapters([adapter])
+
+    def subjects(salt):
+        prompt = random_tokens(5000)
+        return [request(prompt, own, cache_salt=salt, **SAMPLED) for own in (adapter, None)]
+
+    alone = [engine.run(subject)[0] for subject in subjects("alone")]
+    for size in 7, 40, 150:
+        crowd = [
+            request(random_tokens(1 + 37 * i % 300, seed=i), adapter, max_tokens=1 + i % 90)
+            for i in range(size)
+        ]
+        among = engine.run(*crowd, *subjects(f"among {size}"))[-2:]
+        assert bits(among) == bits(alone)

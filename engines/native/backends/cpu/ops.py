@@ -9,7 +9,7 @@ from torch import Tensor
 
 from engines.native.backends.cpu.build import LORA_ROWS, Library
 from engines.native.backends.reference.linear import ReferenceLinear
-from engines.native.backends.tables import COLUMNS, Tables
+from engines.native.backends.tables import Tables, cut_into_tiles
 from engines.native.execution.batch import Span, segment_rows
 from engines.native.execution.kv_cache import KVCache
 from engines.native.lora.packing import table_rows
@@ -94,9 +94,8 @@ class CpuOps:
 
         spec, tables, query_tiles = self._spec, Tables(), array("q")
         positions = max(1, _TILE_QUERIES // spec.group)
-        tables.add_sequences(spans, positions, self._page_size)
-        for first in range(0, len(tables.attention), COLUMNS):
-            row, count, position, pages = tables.attention[first : first + COLUMNS]
+        sequences = tables.add_sequences(spans, self._page_size)
+        for row, count, position, pages in cut_into_tiles(sequences, positions):
             query_tiles.extend((_address(tables.pages) + 4 * pages, row, count, position))
         queries = spec.group * min(positions, max(span.count for span in spans))
         keys = self._page_size * max(len(span.page_table) for span in spans)

@@ -1,28 +1,31 @@
-"""The ops as Triton kernels around cuBLAS GEMMs.
+"""The ops as Triton kernels around the base GEMMs.
 
 LoRA's `shrink` runs on a side stream, beside the base GEMM. In the fused ops, the kernel that
 reads that GEMM next also expands the delta, so LoRA adds no kernel to the main stream.
 """
 
-import math
+from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any
+from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from engines.native.backends.cuda.attention import CudaAttention
 from engines.native.backends.cuda.buckets import Buckets, CudaBatch
-from engines.native.backends.cuda.kernels import attention as attention_kernels
+from engines.native.backends.cuda.gemms.dispatch import Gemms
+from engines.native.backends.cuda.gemms.product import Product
 from engines.native.backends.cuda.kernels import fused, lora
 from engines.native.backends.cuda.kernels.norm import add_norm
-from engines.native.backends.cuda.tuning import MAX_SPLITS, tune_attention
 from engines.native.execution.batch import Span
 from engines.native.execution.kv_cache import KVCache
 from engines.native.lora.packing import table_rows
 from engines.native.weights.layers import Attention, Linear, Norm, QkvProjection, Weights
 
-_NO_WINDOW = 2**30
+ResultT = TypeVar("ResultT")
+
 _GATE_BLOCK = 2048
 
 
@@ -31,6 +34,8 @@ class CudaOps:
         self, weights: Weights, kv_cache: KVCache, arena: Tensor, buckets: Buckets
     ) -> None:
         self.buckets = buckets
+        self.gemms = Gemms(weights)
+        self._attention = CudaAttention(kv_cache)
         self._rows = table_rows(weights.spec)
         self._kv_cache = kv_cache
         self._arena = arena
@@ -40,7 +45,7 @@ class CudaOps:
         return self.buckets.fill(spans)
 
     def linear(self, x: Tensor, linear: Linear, batch: CudaBatch) -> Tensor:
-        out = self._gemm(x, linear, batch)
+        out = self._gemm(x, linear, batch).finished(batch.tuning)
         if batch.lora:
             self._expand(out, linear, batch, rescale=True)
         return out
@@ -49,7 +54,7 @@ class CudaOps:
         return self._add_norm(x.contiguous(), norm, batch)
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, norm: Norm, batch: CudaBatch) -> Tensor:
-        return self._add_norm(residual, norm, batch, x)
+        return self._add_norm(residual, norm, batch, Product(x))
 
     def linear_add_rms_norm(
         self, x: Tensor, linear: Linear, residual: Tensor, norm: Norm, batch: CudaBatch
@@ -61,51 +66,34 @@ class CudaOps:
         cache = self._kv_cache.layers[qkv.attention.kv_layer]
         gemm_out = self._gemm(x, qkv.linear, batch)
         queries = x.new_empty(len(x), spec.heads * spec.head_dim)
-        norms = [norm.weight if norm else x for norm in (q_norm, qkv.k_norm)]
+        norms = [norm.weight if norm else None for norm in (q_norm, qkv.k_norm)]
         fused.rotate_and_store[spec.heads + 2 * spec.kv_heads, batch.programs()](
-            queries, cache, gemm_out, qkv.rope, tables["positions"], tables["slots"],
+            queries, cache, *gemm_out, qkv.rope, tables["positions"], tables["slots"],
             *norms, *self._tiles(batch), self._rows[qkv.linear.modules[0]],
             self._rows[q_norm.module] if q_norm else 0, cache.shape[2],
-            q_norm.spec.eps if q_norm else 0.0,
+            q_norm.spec.eps if q_norm else 0.0, *self._attention.gains(qkv.attention),
             HEADS=spec.heads, KV_HEADS=spec.kv_heads, DIM=spec.head_dim,
             BLOCK=max(16, next_power_of_2(spec.head_dim // 2)), ROWS=batch.tuning.tile_rows,
-            NORM=q_norm is not None, OFFSET=q_norm.spec.offset if q_norm else 0.0,
-            LORA=batch.lora, num_stages=1, **_pdl(batch),
+            OFFSET=q_norm.spec.offset if q_norm else 0.0,
+            LORA=batch.lora, num_stages=1, **batch.tuning.launch,
         )  # fmt: skip
         return queries
 
     def store_kv(
         self, keys: Tensor, values: Tensor, attention: Attention, batch: CudaBatch
     ) -> None:
-        spec, cache = attention.spec, self._kv_cache.layers[attention.kv_layer]
-        attention_kernels.store_kv[len(keys), spec.kv_heads](
-            cache, keys, values, batch.tables["slots"], batch.count_of("slots"), cache.shape[2],
-            *keys.stride(), *values.stride(),
-            KV_HEADS=spec.kv_heads, DIM=spec.head_dim, BLOCK=next_power_of_2(spec.head_dim),
-            num_warps=1, **_pdl(batch),
-        )  # fmt: skip
+        self._attention.store(keys, values, attention, batch)
 
     def attend(self, queries: Tensor, attention: Attention, batch: CudaBatch) -> Tensor:
-        spec, tables, splits = attention.spec, batch.tables, batch.tuning.attention_splits
-        queries, cache = queries.contiguous(), self._kv_cache.layers[attention.kv_layer]
-        out, page_size = torch.empty_like(queries), self._kv_cache.page_size
-        tile = tune_attention(batch.tuning, spec, batch.tile_positions, page_size, cache.itemsize)
-        # This kernel is not launched early itself, since its long programs would crowd onto the
-        # few multiprocessors that are free.
-        attention_kernels.attend[spec.kv_heads, len(tables["attention"]) // 4, splits](
-            out, queries, cache, tables["attention"], batch.count_of("attention"), tables["pages"],
-            batch.attention_sums, queries if attention.sinks is None else attention.sinks,
-            cache.shape[2], spec.window or _NO_WINDOW, spec.scale * math.log2(math.e),
-            KV_HEADS=spec.kv_heads, GROUP=spec.group, DIM=spec.head_dim, BLOCK=tile.width,
-            PAGE=page_size, KEYS=tile.keys, ROWS=tile.rows, SPLIT=splits > 1,
-            SOFTCAP=(spec.softcap or 0.0) * math.log2(math.e), SINKS=attention.sinks is not None,
-            USE_PDL=batch.tuning.use_pdl, num_stages=tile.stages, num_warps=tile.warps,
-        )  # fmt: skip
-        if splits > 1:
-            attention_kernels.merge_splits[len(out) * spec.heads,](
-                out, batch.attention_sums, splits, DIM=spec.head_dim, BLOCK=tile.width,
-                MOST=MAX_SPLITS, num_warps=cdiv(tile.width, 128), **_pdl(batch),
-            )  # fmt: skip
+        queries = queries.contiguous()
+        out = torch.empty_like(queries)
+        prefill = partial(self._attention.prefill, out, queries, attention, batch)
+        decode = partial(self._attention.decode, out, queries, attention, batch)
+        if batch.attention_plan.prefill_positions:
+            # One waits for arithmetic and the other for memory.
+            self._side_by_side(prefill, decode)
+        else:
+            decode()
         return out
 
     def gate_up_silu(self, x: Tensor, linear: Linear, batch: CudaBatch) -> Tensor:
@@ -119,34 +107,42 @@ class CudaOps:
         out = x.new_empty(len(x), width)
         if not batch.lora:
             fused.glu[len(x), cdiv(width, _GATE_BLOCK)](
-                out, gemm_out, WIDTH=width, BLOCK=_GATE_BLOCK, GELU=gelu, **_pdl(batch)
+                out, *gemm_out, WIDTH=width, BLOCK=_GATE_BLOCK, GELU=gelu, **tuning.launch
             )
             return out
         runs = cdiv(width, tuning.gate_columns * tuning.gate_blocks)
         fused.adapted_glu[runs, batch.programs()](
-            out, gemm_out, *self._tiles(batch), self._rows[linear.modules[0]], tuning.gate_blocks,
+            out, *gemm_out, *self._tiles(batch), self._rows[linear.modules[0]], tuning.gate_blocks,
             WIDTH=width, COLUMNS=tuning.gate_columns, ROWS=tuning.tile_rows,
-            STAGES=tuning.gate_stages, GELU=gelu, **_pdl(batch),
+            STAGES=tuning.gate_stages, GELU=gelu, num_warps=tuning.gate_warps, **tuning.launch,
         )  # fmt: skip
         return out
 
     def _gemm(
         self, x: Tensor, linear: Linear, batch: CudaBatch, residual: Tensor | None = None
-    ) -> Tensor:
+    ) -> Product:
         """Run the base GEMM, with `shrink` beside it. Given a `residual`, `expand` runs too."""
-        if not batch.lora:
-            return linear.weight.matmul(x, linear.bias)
-        if side := self._side:
-            side.wait_stream(torch.cuda.current_stream())
-        # The GEMM is launched first, so that it never waits for room on the device.
-        gemm_out = linear.weight.matmul(x, linear.bias)
-        with torch.cuda.stream(side) if side else nullcontext():
+        x = x.contiguous()
+
+        def adapt() -> None:
             self._shrink(x, linear, batch)
             if residual is not None:
                 self._expand(residual, linear, batch, rescale=False)
+
+        self.gemms.round_inputs(x, linear, batch.tuning)
+        multiply = partial(self.gemms.product, x, linear, batch.tuning)
+        return self._side_by_side(multiply, adapt) if batch.lora else multiply()
+
+    def _side_by_side(self, main: Callable[[], ResultT], beside: Callable[[], None]) -> ResultT:
+        """`main` is launched first, so that it never waits for room on the device."""
+        if side := self._side:
+            side.wait_stream(torch.cuda.current_stream())
+        result = main()
+        with torch.cuda.stream(side) if side else nullcontext():
+            beside()
         if side:
             torch.cuda.current_stream().wait_stream(side)
-        return gemm_out
+        return result
 
     def _shrink(self, x: Tensor, linear: Linear, batch: CudaBatch) -> None:
         inputs, tuning = x.shape[1], batch.tuning
@@ -156,7 +152,7 @@ class CudaOps:
             batch.counters, batch.shrunk, self._rows[linear.modules[0]],
             INPUTS=inputs, SPAN=span, STEP=min(span, tuning.shrink_step),
             ROWS=tuning.tile_rows, num_warps=tuning.shrink_warps, num_stages=tuning.shrink_stages,
-            **_pdl(batch),
+            **batch.tuning.launch,
         )  # fmt: skip
 
     def _expand(self, out: Tensor, linear: Linear, batch: CudaBatch, rescale: bool) -> None:
@@ -164,7 +160,7 @@ class CudaOps:
         lora.expand[cdiv(width, 2 * tuning.expand_columns), batch.programs()](
             out, *self._tiles(batch), self._rows[module],
             WIDTH=width, COLUMNS=tuning.expand_columns, ROWS=tuning.tile_rows, RESCALE=rescale,
-            num_stages=1, **_pdl(batch),
+            num_stages=1, **batch.tuning.launch,
         )  # fmt: skip
 
     def _add_norm(
@@ -172,26 +168,24 @@ class CudaOps:
         residual: Tensor,
         norm: Norm,
         batch: CudaBatch,
-        addend: Tensor | None = None,
+        addend: Product | None = None,
         base_gemm_of: Linear | None = None,
     ) -> Tensor:
         out, spec, width = torch.empty_like(residual), norm.spec, residual.shape[-1]
         vectors, block = residual.numel() // width, next_power_of_2(width)
+        # Only the fused decoders add here, and they pass the result straight to a GEMM.
+        copy = self.gemms.room_for_fp8_copy(out) if addend else None
+        fp8_out, fp8_scales, fp8_group = copy or (None, None, block)
         add_norm[vectors,](
-            out, residual, residual if addend is None else addend, norm.weight,
-            norm.weight if norm.bias is None else norm.bias, self._arena, batch.tables["extras"],
+            out, fp8_out, fp8_scales, residual, *(addend or [None] * len(Product._fields)),
+            norm.weight, norm.bias, self._arena, batch.tables["extras"],
             self._rows[base_gemm_of.modules[0]] if base_gemm_of else 0, self._rows[norm.module],
             spec.eps, WIDTH=width, BLOCK=block, PER_ROW=vectors // len(residual),
-            ADD=addend is not None, RESCALE=base_gemm_of is not None, OFFSET=spec.offset,
-            CENTERED=spec.centered, BIASED=norm.bias is not None,
-            num_warps=min(16, max(1, block // 512)), **_pdl(batch),
+            RESCALE=base_gemm_of is not None, OFFSET=spec.offset, CENTERED=spec.centered,
+            FP8_GROUP=min(fp8_group, block), num_warps=min(16, max(1, block // 512)),
+            **batch.tuning.launch,
         )  # fmt: skip
         return out
 
     def _tiles(self, batch: CudaBatch) -> tuple[Tensor, ...]:
         return self._arena, batch.shrunk, batch.tables["tiles"], batch.count_of("tiles")
-
-
-def _pdl(batch: CudaBatch) -> dict[str, Any]:
-    """Ask for programmatic dependent launch, which hides a launch behind the previous kernel."""
-    return {"USE_PDL": True, "launch_pdl": True} if batch.tuning.use_pdl else {"USE_PDL": False}

@@ -12,7 +12,7 @@ from tests.engines.native.backends.spans import PAGES
 MAX_LENGTH = 1024
 
 
-def load_decoder(folder, device, dtype, page_size, lay_out=DenseWeight):
+def load_decoder(folder, device, dtype, page_size, lay_out=DenseWeight, fp8_scales=None):
     config = EngineConfig(model=str(folder))
     model = read_config(config)
     loaded = load_model(open_tensors(folder), model, dtype, print)
@@ -22,4 +22,5 @@ def load_decoder(folder, device, dtype, page_size, lay_out=DenseWeight):
         move_to_device(loaded, device)
         decoder = TransformersDecoder(loaded, model, lay_out, MAX_LENGTH)
     like = decoder.weights.embedding
-    return decoder, KVCache(model.trace.attentions, like, PAGES, page_size, MAX_LENGTH)
+    attentions = model.trace.attentions
+    return decoder, KVCache(attentions, like, PAGES, page_size, MAX_LENGTH, fp8_scales)

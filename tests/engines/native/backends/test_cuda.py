@@ -4,82 +4,18 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
-from functools import partial
 
 import pytest
 import torch
 
 from engines.native.backends import selfcheck
 from engines.native.backends.cuda import buckets
-from engines.native.backends.cuda.buckets import Buckets, bucket_sizes
-from engines.native.backends.cuda.ops import CudaOps
 from engines.native.backends.cuda.sampler import CudaSampler
-from engines.native.backends.cuda.tuning import tune
-from engines.native.backends.op_calls import list_op_calls
-from engines.native.lora.arena import Arena
 from engines.protocol import StartupError
-from tests.engines.native.backends.decoders import load_decoder
-from tests.engines.native.backends.spans import on_shuffled_pages
-from tests.engines.native.models.families import FAMILIES
-from tests.support.models import make_model
+from tests.engines.native.backends.cuda_bench import DEVICE, GPU, SHAPES, Bench
 from tests.support.server import ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from lanes that are masked
-
-GPU = torch.cuda.is_available()
-DEVICE = torch.device("cuda" if GPU else "cpu")
-SHAPES = {
-    "plain": ("qwen2", {"intermediate_size": 640, "num_hidden_layers": 1}),
-    "normed heads": ("qwen3", {"head_dim": 32, "num_hidden_layers": 1}),
-    "odd sizes and a window": (
-        "mistral",
-        {
-            "head_dim": 24,
-            "hidden_size": 72,
-            "num_attention_heads": 3,
-            "num_key_value_heads": 1,
-            "intermediate_size": 100,
-            "sliding_window": 70,
-        },
-    ),
-}
-for name in "gemma3", "gemma2", "gemma4", "gemma4, heads of 512", "granite with sinks", "phi":
-    SHAPES[name] = FAMILIES[name][1:]
-
-
-class Bench:
-    @torch.inference_mode()
-    def __init__(self, folder, shape, dtype=torch.float32, **tuning):
-        family, config = SHAPES[shape]
-        decoder, self.kv_cache = load_decoder(
-            make_model(folder, family, **config), DEVICE, dtype, 64
-        )
-        self.weights, self.calls = decoder.weights, list_op_calls(decoder)
-        self.arena = Arena(self.weights, 2**23)
-        trials = selfcheck.trial_adapters(self.calls, self.weights)
-        self.adapters = [self.arena.put(trial) for trial in trials]
-        usual = partial(
-            tune,
-            kv_heads=self.kv_cache.attentions[0].spec.kv_heads,
-            deterministic=False,
-            hopper=GPU and torch.cuda.get_device_capability() >= (9, 0),
-            float32=GPU and dtype == torch.float32,  # Small tiles only slow the interpreter.
-        )
-        sizes = bucket_sizes(320)
-        self.buckets = Buckets(
-            self.weights, self.kv_cache, sizes, 16, lambda rows: replace(usual(rows), **tuning)
-        )
-        self.ops = CudaOps(self.weights, self.kv_cache, self.arena.memory, self.buckets)
-
-    def spans(self, *spans):
-        """Each is (adapter index or None, first position, rows)."""
-        return on_shuffled_pages(spans, self.adapters, self.kv_cache.page_size)
-
-    @torch.inference_mode()
-    def check(self, *spans, only=None):
-        calls = [call for call in self.calls if only is None or call.op in only]
-        assert calls
-        selfcheck.check_kernels(calls, self.ops, self.kv_cache, self.spans(*spans))
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -96,9 +32,38 @@ def test_prompt_chunks_beside_decoding_rows_match(dtype, tmp_path):
 
 
 @pytest.mark.parametrize("shape", ["gemma2", "gemma4, heads of 512", "granite with sinks"])
-def test_caps_sinks_and_wide_heads_match_in_a_prefill_without_splits(shape, tmp_path):
-    bench = Bench(tmp_path, shape, torch.float16, attention_splits=1, attention_rows=64)
-    bench.check((None, 5, 1), (0, 50, 45), only={"attend", "store_kv"})
+def test_caps_sinks_and_wide_heads_match_in_the_prefill_kernel(shape, tmp_path):
+    bench = Bench(tmp_path, shape, torch.float16, prefill_rows=64)
+    bench.check((None, 5, 1), (0, 250, 45), only={"attend", "store_kv"})
+
+
+def test_one_long_sequence_among_short_ones_has_its_keys_split(tmp_path):
+    bench = Bench(tmp_path, "plain", prefill_rows=64)
+    spans = (None, 5, 1), (None, 1000, 2), (None, 20, 1), (None, 500, 40)
+    with torch.inference_mode():
+        batch = bench.ops.prepare(bench.spans(*spans))
+    assert [int(batch.count_of(table)[0]) for table in ("decodes", "merges")] == [2 + 4, 2]
+    bench.check(*spans, only={"attend"})
+
+
+@pytest.mark.parametrize("shape", ["normed heads", "gemma2", "granite with sinks"])
+@pytest.mark.usefixtures("exact_fp8")
+def test_an_fp8_cache_matches_with_a_checkpoints_scales(shape, tmp_path):
+    dtype = torch.bfloat16 if GPU else torch.float16
+    bench = Bench(tmp_path, shape, dtype, fp8_scales={0: (0.02, 0.3)}, prefill_rows=64)
+    only = {"attend", "store_kv", "qkv_rope_store"}
+    spans = (None, 700, 1), (0, 250, 20), (1, 3, 1), (None, 70, 200)
+    with torch.inference_mode():
+        batch = bench.ops.prepare(bench.spans(*spans))
+    assert batch.count_of("widened_pages")[0] == 5 and batch.count_of("attention")[0] > 0
+    bench.check(*spans, only=only)
+
+
+@torch.inference_mode()
+@pytest.mark.parametrize("rows", [1, 20, 130])
+def test_the_head_matches(rows, tmp_path):
+    bench = Bench(tmp_path, "phi", torch.float16)
+    selfcheck.check_head(bench.linear_ops, bench.weights, [rows])
 
 
 def test_the_rows_that_pad_a_bucket_store_nothing(tmp_path):
@@ -165,6 +130,8 @@ def test_the_kernels_compile_for_hopper():
     report = subprocess.run(command, env=env, cwd=ROOT, capture_output=True, text=True)
     assert report.returncode == 0, report.stderr
     assert {line.split()[0] for line in report.stdout.splitlines()} == {
-        *("add_norm", "rotate_and_store", "attend", "glu", "shrink", "expand", "store_kv"),
+        *("add_norm", "rotate_and_store", "glu", "shrink", "expand", "store_kv", "gemm"),
+        *("attend_prefill", "attend_decode", "gemm_4bit", "dequantize_4bit", "quantize_rows"),
         *("adapted_glu", "merge_splits", "find_thresholds", "draw"),
+        *("finish_product", "widen_pages"),
     }

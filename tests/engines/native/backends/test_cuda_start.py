@@ -9,10 +9,10 @@ import pytest
 import torch
 import triton
 
-from engines.native.backends.cuda.backend import compile_kernels
+from engines.native.backends.cuda.compiling import compile_kernels
 from engines.native.backends.cuda.sampler import CudaSampler
 from tests.adapters.serving import ask, check
-from tests.engines.native.backends.test_cuda import Bench
+from tests.engines.native.backends.cuda_bench import Bench
 from tests.support.oracle import Oracle
 from tests.support.server import Server
 
@@ -37,7 +37,7 @@ def test_kernels_that_threads_load_from_disk_each_get_their_own_launcher(tmp_pat
         for kernel in kernels:  # as in a new process
             monkeypatch.setattr(kernel, "device_caches", defaultdict(kernel.create_binder))
         with torch.inference_mode():
-            compile_kernels(bench.calls, bench.ops, CudaSampler(), bench.weights.spec.vocab)
+            compile_kernels(bench.calls, bench.ops, bench.linear_ops, CudaSampler(), bench.weights)
     bench.check((None, 63, 1), (0, 64, 1), (1, 130, 3))  # last: compiling needs empty batches
 
 

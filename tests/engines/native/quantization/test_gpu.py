@@ -23,7 +23,7 @@ def test_a_format_is_served_quantised(quantized, adapters, model_impl, name):
     engine = Driver(model, device="cuda", dtype="bfloat16", model_impl=model_impl)
     linears = weights_of(engine).linears
     in_16_bits = sum(2 * linear.inputs * sum(linear.widths) for linear in linears)
-    limit = 0.52 if "fp8" in name else 0.32
+    limit = 0.52 if "fp8" in name else 0.33
     assert sum(linear.weight.nbytes for linear in linears) < limit * in_16_bits
     assert held_bytes(engine) <= engine.info.weight_bytes < 1.03 * held_bytes(engine)
     assert not engine.info.weights_expanded

@@ -1,32 +1,28 @@
-"""Paged attention, with one kernel for prefill and decode rows."""
+"""Paged attention: a kernel for prefill tiles, and one for decode tiles, whose keys may be split.
+
+A tile is a few positions of one sequence, each with the `GROUP` query heads of one KV head. Keys
+are cut into partitions at fixed positions. Each partition is summed from nothing, and they are then
+folded from first to last, whether one program does that or many. So a row gets the same bits from
+either kernel, split or not.
+
+Sums are a triple: the greatest score, the sum of the weights, and the weighted sum of the values.
+`scale` and `SOFTCAP` include log2(e), and `scale` includes the scale of an FP8 cache's keys.
+"""
 
 import triton
 import triton.language as tl
 
+from engines.native.backends.cuda import attention_plan
 from engines.native.backends.cuda.kernels.common import pdl_wait, record
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 FAR_BELOW = tl.constexpr(-1e30)
 """The running maximum starts finite, so that a page which a row cannot see changes no bit."""
 TRAILER = tl.constexpr(4)
-"""A split's sums are followed by its `row_max` and `row_sum`, padded to 16 bytes."""
-
-
-@triton.jit(do_not_specialize=["cache_slots"])
-def store_kv(
-    cache, keys, values, slots, row_count, cache_slots,
-    key_row, key_head, key_dim, value_row, value_head, value_dim,
-    KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr, USE_PDL: tl.constexpr,
-):  # fmt: skip
-    """Grid: (rows, KV heads). The second line of arguments holds the tensors' strides."""
-    pdl_wait(USE_PDL)
-    row, head, dims = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)
-    mask = (dims < DIM) & (row < tl.load(row_count))
-    key = tl.load(keys + row * key_row + head * key_head + dims * key_dim, mask)
-    value = tl.load(values + row * value_row + head * value_head + dims * value_dim, mask)
-    at = cache + (head.to(tl.int64) * cache_slots + tl.load(slots + row)) * DIM + dims
-    tl.store(at, key, mask)
-    tl.store(at + cache_slots.to(tl.int64) * (KV_HEADS * DIM), value, mask)
+"""A split's weighted values are followed by its maximum and its sum, padded to 16 bytes."""
+SHORTEST, LONGEST = tl.constexpr(attention_plan.SHORTEST), tl.constexpr(attention_plan.LONGEST)
+DOUBLINGS = tl.constexpr(attention_plan.DOUBLINGS)
+MERGED_AT_ONCE = tl.constexpr(4)
 
 
 @triton.jit
@@ -37,83 +33,208 @@ def _tanh(x):
     return tl.where(square < 0.02, series, 1 - 2 / (1 + tl.exp2(x * LOG2_E * 2)))
 
 
-@triton.jit(do_not_specialize=["cache_slots", "window"])
-def attend(
-    out, queries, cache, tiles, tile_count, pages, partials, sinks, cache_slots, window, scale,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr,
-    PAGE: tl.constexpr, KEYS: tl.constexpr, ROWS: tl.constexpr, SPLIT: tl.constexpr,
-    SOFTCAP: tl.constexpr, SINKS: tl.constexpr, USE_PDL: tl.constexpr,
-):  # fmt: skip
-    """Grid: (KV heads, tiles, splits of the keys). `scale` and `SOFTCAP` include log2(e).
+@triton.jit
+def _partition_end(position):
+    """This is `attention_plan.partition_end`."""
+    size = tl.full((), SHORTEST, tl.int32)
+    for doubling in tl.static_range(DOUBLINGS):
+        size = tl.where(position >= SHORTEST << doubling + 2, SHORTEST << doubling + 1, size)
+    return (position | size - 1) + 1
 
-    A tile is a few positions of one sequence, each with the `GROUP` query heads of one KV head.
-    """
-    pdl_wait(USE_PDL)
-    head, tile, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+
+@triton.jit
+def _load_queries(queries, at, mask, cache):
+    """Hardware widens FP8 to float16 only, so with an FP8 cache the dots are in that."""
+    q = tl.load(queries + at, mask, other=0.0)
+    if cache.dtype.element_ty != tl.bfloat16 and q.dtype == tl.bfloat16:
+        q = tl.clamp(q.to(tl.float32), -65504.0, 65504.0).to(tl.float16)
+    return q
+
+
+@triton.jit
+def _widened(x, dtype: tl.constexpr, RUNS_PTX: tl.constexpr):
+    """If Triton sees that a small dot's operand was FP8, it reorders the sum. Assembly hides it."""
+    if RUNS_PTX and x.dtype == tl.float8e4nv and dtype == tl.float16:
+        x = tl.inline_asm_elementwise(
+            "mov.b32 $0, $1;", "=r,r", [x.to(tl.float16)], tl.float16, False, 2
+        )
+    return x.to(dtype)
+
+
+@triton.jit
+def _no_keys(ROWS: tl.constexpr, BLOCK: tl.constexpr):
+    """Return the sums from which `_add_keys` starts. The sum of the weights has 16 copies."""
+    row_sum = tl.zeros((ROWS, 16), tl.float32)
+    return tl.full((ROWS,), FAR_BELOW, tl.float32), row_sum, tl.zeros((ROWS, BLOCK), tl.float32)
+
+
+@triton.jit
+def _sinks_alone(sinks, heads, wanted, BLOCK: tl.constexpr):
+    """Return the sums from which `_fold` starts. A sink is one more key, whose value is zero."""
+    row_max = tl.full(heads.shape, FAR_BELOW, tl.float32)
+    row_sum = tl.zeros(heads.shape, tl.float32)
+    if sinks is not None:
+        row_max = tl.where(wanted, tl.load(sinks + heads).to(tl.float32) * LOG2_E, row_max)
+        row_sum = tl.where(wanted, 1.0, row_sum)
+    return row_max, row_sum, tl.zeros((heads.shape[0], BLOCK), tl.float32)
+
+
+@triton.jit
+def _add_keys(
+    sums, q, keys, values, pages, first_page, first, positions, start, end, window, scale,
+    DIM: tl.constexpr, PAGE: tl.constexpr, KEYS: tl.constexpr, SOFTCAP: tl.constexpr,
+    RUNS_PTX: tl.constexpr, ALL_VISIBLE: tl.constexpr,
+):  # fmt: skip
+    """Add the `KEYS` keys from `first` on. The queries' `positions` run from `start` to `end`."""
+    row_max, row_sum, total = sums
+    offsets, dims = tl.arange(0, KEYS), tl.arange(0, q.shape[1])[None, :]
+    page = first_page + first // PAGE
+    if pages is not None:
+        page = tl.load(pages + page)
+    block = (page.to(tl.int64) * PAGE + first % PAGE) * DIM
+    within, written = offsets[:, None] * DIM + dims, dims < DIM
+    if not ALL_VISIBLE:
+        written = written & (offsets < end - first)[:, None]  # The rest may not be finite.
+    k = _widened(tl.load(keys + block + within, written, other=0.0), q.dtype, RUNS_PTX)
+    v = _widened(tl.load(values + block + within, written, other=0.0), q.dtype, RUNS_PTX)
+    scores = tl.dot(q, k.T, input_precision="ieee")
+    if SOFTCAP > 0:
+        scores, scale = _tanh(scores * (scale / SOFTCAP)), SOFTCAP
+    if not ALL_VISIBLE and (first + KEYS > start + 1) | (first < end - window):
+        behind = (positions - first)[:, None] - offsets[None, :]
+        scores = tl.where((behind >= 0) & (behind < window), scores, float("-inf"))
+    new_max = tl.maximum(row_max, tl.max(scores, axis=1) * scale)
+    weights = tl.exp2(tl.fma(scores, scale, -new_max[:, None])).to(v.dtype)
+    decay = tl.exp2(row_max - new_max)[:, None]
+    # The order of `tl.sum` depends on the shape of the tile, and that of a dot does not.
+    ones = tl.full((KEYS, row_sum.shape[1]), 1.0, v.dtype)
+    row_sum = tl.dot(weights, ones, row_sum * decay, input_precision="ieee")
+    return new_max, row_sum, tl.dot(weights, v, total * decay, input_precision="ieee")
+
+
+@triton.jit
+def _fold(earlier, later):
+    """Join two sums. Sums of no keys, on either side, change no bit of the other."""
+    row_max = tl.maximum(earlier[0], later[0])
+    first, second = tl.exp2(earlier[0] - row_max), tl.exp2(later[0] - row_max)
+    row_sum = tl.fma(tl.max(later[1], axis=1), second, earlier[1] * first)
+    return row_max, row_sum, tl.fma(later[2], second[:, None], earlier[2] * first[:, None])
+
+
+@triton.jit
+def _result(sums, value_scale):
+    return sums[2] * (value_scale / sums[1])[:, None]
+
+
+@triton.jit(do_not_specialize=["cache_slots", "window"])
+def attend_prefill(
+    out, queries, cache, tiles, tile_count, pages, sinks, cache_slots, window, scale, value_scale,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr,
+    PAGE: tl.constexpr, KEYS: tl.constexpr, ROWS: tl.constexpr, SOFTCAP: tl.constexpr,
+    RUNS_PTX: tl.constexpr,
+):  # fmt: skip
+    """Grid: (KV heads, tiles). Without `pages`, a sequence's pages are adjacent."""
+    head, tile = tl.program_id(0), tl.program_id(1)
     row, count, start, first_page = record(tiles, tile)
     if tile >= tl.load(tile_count):
         return
-    tile_rows, dims, offsets = tl.arange(0, ROWS), tl.arange(0, BLOCK)[None, :], tl.arange(0, KEYS)
-    token, end = tile_rows // GROUP, start + count
-    live = token < count
-    mask = live[:, None] & (dims < DIM)
-    heads = ((row + token) * KV_HEADS + head) * GROUP + tile_rows % GROUP
-    at = heads[:, None] * DIM + dims
-    q = tl.load(queries + at, mask, other=0.0)
+    tile_rows, dims, end = tl.arange(0, ROWS), tl.arange(0, BLOCK)[None, :], start + count
+    token, heads = tile_rows // GROUP, head * GROUP + tile_rows % GROUP
+    mask = (token < count)[:, None] & (dims < DIM)
+    at = ((row + token) * (KV_HEADS * GROUP) + heads)[:, None] * DIM + dims
+    q = _load_queries(queries, at, mask, cache)
     keys = cache + head.to(tl.int64) * cache_slots * DIM
     values = cache + (KV_HEADS + head).to(tl.int64) * cache_slots * DIM
 
-    low, high = tl.maximum(start - window + 1, 0) // KEYS, tl.cdiv(end, KEYS)
-    if SPLIT:
-        each = tl.cdiv(high - low, tl.num_programs(2))
-        low += split * each
-        high = tl.minimum(low + each, high)
-    row_max = tl.full((ROWS,), FAR_BELOW, tl.float32)
-    row_sum = tl.zeros((ROWS,), tl.float32)
-    total = tl.zeros((ROWS, BLOCK), tl.float32)
-    if SINKS:
-        # A sink counts as one more key, whose value is zero. The first split has it.
-        sink = tl.load(sinks + head * GROUP + tile_rows % GROUP).to(tl.float32) * LOG2_E
-        row_max = tl.where(split == 0, sink, row_max)
-        row_sum = tl.where(split == 0, 1.0, row_sum)
-    for index in range(low, high):
-        page = tl.load(pages + first_page + index // (PAGE // KEYS)).to(tl.int64)
-        block = (page * PAGE + index % (PAGE // KEYS) * KEYS) * DIM
-        within, positions = offsets[:, None] * DIM + dims, index * KEYS + offsets
-        written = (positions < end)[:, None] & (dims < DIM)  # The rest may not be finite.
-        k = tl.load(keys + block + within, written, other=0.0)
-        v = tl.load(values + block + within, written, other=0.0)
-        behind = (start + token)[:, None] - positions[None, :]
-        scores = tl.dot(q, k.T, input_precision="ieee") * scale
-        if SOFTCAP > 0:
-            scores = SOFTCAP * _tanh(scores / SOFTCAP)
-        scores = tl.where((behind >= 0) & (behind < window), scores, float("-inf"))
-        new_max = tl.maximum(row_max, tl.max(scores, axis=1))
-        weights, decay = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
-        row_max, row_sum = new_max, row_sum * decay + tl.sum(weights, axis=1)
-        total = tl.dot(weights.to(v.dtype), v, total * decay[:, None], input_precision="ieee")
-
-    if SPLIT:
-        place = partials + (heads * tl.num_programs(2) + split) * (BLOCK + TRAILER)
-        tl.store(place[:, None] + dims, total, live[:, None])
-        tl.store(place + BLOCK, row_max, live)
-        tl.store(place + BLOCK + 1, row_sum, live)
-    else:
-        tl.store(out + at, total / row_sum[:, None], mask)
+    # Each partition has a loop of its own, so that `folded` need not stay in registers during it.
+    folded = _sinks_alone(sinks, heads, True, BLOCK)
+    low = tl.maximum(start - window + 1, 0) // KEYS * KEYS
+    while low < end:
+        high = tl.minimum(_partition_end(low), end)
+        # Every row sees the keys before `edge`, and a loop without masks is a fifth faster.
+        edge = tl.where(low < end - window, low, tl.minimum(start + 1, high) // KEYS * KEYS)
+        edge, sums = tl.maximum(edge, low), _no_keys(ROWS, BLOCK)
+        for first in range(low, edge, KEYS):
+            sums = _add_keys(
+                sums, q, keys, values, pages, first_page, first, start + token, start, end,
+                window, scale, DIM, PAGE, KEYS, SOFTCAP, RUNS_PTX, ALL_VISIBLE=True,
+            )  # fmt: skip
+        for first in range(edge, high, KEYS):
+            sums = _add_keys(
+                sums, q, keys, values, pages, first_page, first, start + token, start, end,
+                window, scale, DIM, PAGE, KEYS, SOFTCAP, RUNS_PTX, ALL_VISIBLE=False,
+            )  # fmt: skip
+        folded, low = _fold(folded, sums), high
+    tl.store(out + at, _result(folded, value_scale), mask)
 
 
-@triton.jit(do_not_specialize=["splits"])
-def merge_splits(
-    out, partials, splits,
-    DIM: tl.constexpr, BLOCK: tl.constexpr, MOST: tl.constexpr, USE_PDL: tl.constexpr,
+@triton.jit(do_not_specialize=["cache_slots", "window"])
+def attend_decode(
+    out, queries, cache, jobs, job_count, pages, sinks, cache_slots, window, scale, value_scale,
+    partials,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr,
+    PAGE: tl.constexpr, KEYS: tl.constexpr, ROWS: tl.constexpr, SOFTCAP: tl.constexpr,
+    RUNS_PTX: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
-    """Combine the splits of the keys. There is one program for each query head of each row."""
+    """Grid: (KV heads, jobs). A job is a tile with all its keys, or with one partition of them."""
+    head, tile_rows, dims = tl.program_id(0), tl.arange(0, ROWS), tl.arange(0, BLOCK)[None, :]
+    token, heads = tile_rows // GROUP, head * GROUP + tile_rows % GROUP
+    keys = cache + head.to(tl.int64) * cache_slots * DIM
+    values = cache + (KV_HEADS + head).to(tl.int64) * cache_slots * DIM
+    job, total_jobs = tl.program_id(1), tl.load(job_count)
+    while job < total_jobs:
+        row, count, start, first_page = record(jobs, 2 * job)
+        low, high, place, _ = record(jobs, 2 * job + 1)
+        live = token < count
+        mask = live[:, None] & (dims < DIM)
+        at = ((row + token) * (KV_HEADS * GROUP) + heads)[:, None] * DIM + dims
+        pdl_wait(USE_PDL)
+        q = _load_queries(queries, at, mask, cache)
+
+        # One loop runs through all the partitions, so that its loads never pause.
+        folded, sums = _sinks_alone(sinks, heads, place < 0, BLOCK), _no_keys(ROWS, BLOCK)
+        for first in range(tl.maximum(start - window + 1, low) // KEYS * KEYS, high, KEYS):
+            sums = _add_keys(
+                sums, q, keys, values, pages, first_page, first, start + token, start,
+                start + count, window, scale, DIM, PAGE, KEYS, SOFTCAP, RUNS_PTX, ALL_VISIBLE=False,
+            )  # fmt: skip
+            if first + KEYS == _partition_end(first):
+                folded, sums = _fold(folded, sums), _no_keys(ROWS, BLOCK)
+        folded = _fold(folded, sums)
+
+        if place < 0:
+            tl.store(out + at, _result(folded, value_scale), mask)
+        else:
+            to = partials + ((place + token) * (KV_HEADS * GROUP) + heads) * (BLOCK + TRAILER)
+            tl.store(to[:, None] + dims, folded[2], live[:, None])
+            tl.store(to + BLOCK, folded[0], live)
+            tl.store(to + BLOCK + 1, folded[1], live)
+        job += tl.num_programs(1)
     pdl_wait(USE_PDL)
-    head, every, dims = tl.program_id(0), tl.arange(0, MOST), tl.arange(0, BLOCK)
-    place, used = partials + (head * splits + every) * (BLOCK + TRAILER), every < splits
-    totals = tl.load(place[:, None] + dims[None, :], used[:, None], other=0.0)
-    maxima = tl.load(place + BLOCK, used, other=FAR_BELOW)
-    sums = tl.load(place + BLOCK + 1, used, other=0.0)
-    shares = tl.exp2(maxima - tl.max(maxima))
-    merged = tl.sum(totals * shares[:, None], axis=0) / tl.sum(sums * shares)
-    tl.store(out + head * DIM + dims, merged, dims < DIM)
+
+
+@triton.jit
+def merge_splits(
+    out, partials, merges, merge_count, sinks, value_scale,
+    HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr, USE_PDL: tl.constexpr,
+):  # fmt: skip
+    """Fold the partitions of the rows whose keys were split. Grid: (query heads, rows)."""
+    heads, dims = tl.program_id(0) + tl.arange(0, 1), tl.arange(0, BLOCK)[None, :]
+    merge, total_merges = tl.program_id(1), tl.load(merge_count)
+    pdl_wait(USE_PDL)
+    while merge < total_merges:
+        row, place, stride, count = record(merges, merge)
+        folded = _sinks_alone(sinks, heads, True, BLOCK)
+        for first in range(0, count, MERGED_AT_ONCE):
+            for index in tl.static_range(MERGED_AT_ONCE):
+                at = partials + ((place + (first + index) * stride) * HEADS + heads) * (
+                    BLOCK + TRAILER
+                )
+                used = first + index < count
+                row_max = tl.load(at + BLOCK, used, other=FAR_BELOW)
+                row_sum = tl.load(at[:, None] + BLOCK + 1, used, other=0.0)
+                total = tl.load(at[:, None] + dims, used, other=0.0)
+                folded = _fold(folded, (row_max, row_sum, total))
+        to = out + (row * HEADS + heads)[:, None] * DIM + dims
+        tl.store(to, _result(folded, value_scale), dims < DIM)
+        merge += tl.num_programs(1)

@@ -68,7 +68,7 @@ def rescaled(y, arena, adapter, module, columns, mask):
     if gain + bias > 0:
         gains = tl.load(address(arena, adapter, gain) + columns, mask & (gain > 0), other=1.0)
         biases = tl.load(address(arena, adapter, bias) + columns, mask & (bias > 0), other=0.0)
-        y = tl.fma(y, gains, biases)
+        y = tl.fma(y, gains.to(y.dtype), biases.to(y.dtype))
     return y
 
 
