@@ -89,6 +89,8 @@ def main() -> None:
     if unknown := set(names) - set(columns(rows)):
         parser.error(f"no column is named {unknown.pop()!r}; choose from {columns(rows)}")
     rows = [row for row in rows if row.column in names]
+    ours = {row.key[1] for row in rows if row.column.startswith(US)}
+    rows = [row for row in rows if row.key[1] in ours] or rows
     options.svg.write_text(draw(rows), encoding="utf-8")
 
 
