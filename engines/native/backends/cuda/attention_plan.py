@@ -6,6 +6,7 @@ context grows, so that short and long contexts both have a useful number.
 
 import math
 from dataclasses import dataclass
+from itertools import pairwise
 from operator import itemgetter
 
 from engines.native.backends.tables import Tables, Tile, cut_into_tiles
@@ -20,7 +21,8 @@ _WHOLE = -1
 
 
 def partition_end(position: int) -> int:
-    size = min(max(1 << position.bit_length() >> 2, SHORTEST), LONGEST)
+    """A partition is a quarter of the next power of 2, within the bounds above."""
+    size = min(max(2 ** position.bit_length() // 4, SHORTEST), LONGEST)
     return (position // size + 1) * size
 
 
@@ -28,7 +30,7 @@ def partitions_of(keys: int) -> list[tuple[int, int]]:
     bounds = [0]
     while bounds[-1] < keys:
         bounds.append(min(partition_end(bounds[-1]), keys))
-    return list(zip(bounds, bounds[1:], strict=False))  # noqa: RUF007
+    return list(pairwise(bounds))
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,6 @@ class AttentionPlan:
                 jobs.append((*tile, low, high, place, 0))
                 place += count
         if place:
-            jobs.sort(key=lambda job: job[4] - job[5])
+            jobs.sort(key=lambda job: job[4] - job[5])  # The jobs with the most keys go first.
         for job in jobs:
             tables.decodes.extend(job)
