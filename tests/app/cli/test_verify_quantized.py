@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from adapters.errors import LoraplexError
@@ -141,6 +142,11 @@ def test_a_quantised_reference_has_the_values_that_its_checkpoint_stands_for(tmp
     folder = quantize_checkpoint(
         original, tmp_path / "model", format_name, dequantized_folder=expanded
     )
+    if format_name.startswith("fp8") and transformers.__version__.startswith("4."):
+        # That release cannot expand FP8, and needs a GPU to run it.
+        with pytest.raises(LoraplexError, match="Pass --model with the original model"):
+            load_reference_model(str(folder), "cpu")
+        return
     model, _ = load_reference_model(str(folder), "cpu")
     tokens = torch.arange(5, 25)[None]
     torch.testing.assert_close(
