@@ -91,6 +91,16 @@ class Settings(BaseSettings):
         None, "Model", None, "Bit-equal results whatever shares the batch. On wherever possible."
     )
 
+    reasoning_parser: str | None = _flag(
+        None, "Chat", "auto|NAME", "Return a model's thinking apart from its answer."
+    )
+    tool_call_parser: str = _flag(
+        "auto", "Chat", "auto|NAME", "The format of tool calls. auto finds it from the template."
+    )
+    default_chat_template_kwargs: dict[str, Any] = _flag(
+        {}, "Chat", "JSON", "Template variables, which a request's own replace."
+    )
+
     adapters: list[Path] = _flag(
         [], "Adapters", "DIR", "Serve each subfolder under its name, and watch for changes."
     )
@@ -203,7 +213,7 @@ class Settings(BaseSettings):
             return json.loads(value)
         return [item.strip() for item in value.split(",") if item.strip()]
 
-    @field_validator("hf_overrides", mode="before")
+    @field_validator("hf_overrides", "default_chat_template_kwargs", mode="before")
     @classmethod
     def _parse_object(cls, value: object) -> object:
         """Parse JSON text. Ray's config files give the object itself."""
