@@ -25,6 +25,7 @@ class ChatInput:
     add_generation_prompt: bool
     continue_final_message: bool
     template_kwargs: Mapping[str, Any]
+    reasoning_effort: str | None = None
 
 
 @dataclass(frozen=True)
