@@ -16,7 +16,9 @@ _REPEATS = re.compile(
 """Only these keywords make a schema force more text than it has. An escape could hide one."""
 _DEFINITIONS = ("$defs", "definitions")
 _PLAIN_REFERENCE = re.compile(r"#/(\$defs|definitions)/([\w.-]+)")
-_UNMEASURED = frozenset({"pattern", "patternProperties", "$id", "$dynamicRef", "$recursiveRef"})
+_UNMEASURED = frozenset(
+    {"pattern", "patternProperties", "whitespace_pattern", "$id", "$dynamicRef", "$recursiveRef"}
+)
 """A pattern can force any length, and the other keywords change what a reference means."""
 
 

@@ -152,7 +152,7 @@ def _check_lengths(params: SamplingParams, max_tokens: int, grammar: Grammar | N
     if grammar and (params.ignore_eos or params.min_tokens):
         param = "ignore_eos" if params.ignore_eos else "min_tokens"
         raise ApiError(
-            f"`{param}` cannot go with structured output, which ends with its JSON. Remove it.",
+            f"`{param}` cannot go with structured output, which ends once complete. Remove it.",
             param=param,
             code="invalid_value",
         )

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from engines.protocol import Grammar
+
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
@@ -25,6 +27,8 @@ class SamplingParams:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     skip_special_tokens: bool = True
     cache_salt: str | None = None
+    grammar: Grammar | None = None
+    """The client's constraint on the answer. A route may embed it in the grammar of a reply."""
     grammar_field: str = "response_format"
     """An error names this field of the request if the engine cannot enforce a grammar."""
     logprobs_field: str = "logprobs"

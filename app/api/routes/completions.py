@@ -22,7 +22,7 @@ from app.api.streams import Reply
 from app.errors import ApiError
 from app.generation import job_builder, prompts
 from app.generation.job import ChoiceDelta, GenerationJob, RequestHead
-from app.generation.json_schema import json_grammar
+from app.generation.params import SamplingParams
 from app.generation.run import Run
 from app.generation.threads import offload
 from app.serving.service import Service
@@ -36,7 +36,8 @@ async def create_completion(request: Request) -> Response:
     """Continue one or more prompts."""
     body = await read_body(request, CompletionBody)
     head = RequestHead(body.model, body.lora, _count_choices(body), body.stream)
-    return Reply(_Completion(service_of(request), body), head)
+    params = await offload(body.sampling_params, when=body.grammar_field is not None)
+    return Reply(_Completion(service_of(request), body, params), head)
 
 
 def _count_choices(body: CompletionBody) -> int:
@@ -64,10 +65,10 @@ class _Completion:
 
     end_of_stream = DONE
 
-    def __init__(self, service: Service, body: CompletionBody) -> None:
+    def __init__(self, service: Service, body: CompletionBody, params: SamplingParams) -> None:
         self._service = service
         self._body = body
-        self._params = body.sampling_params()
+        self._params = params
         self._candidates = body.best_of or body.n
         self._envelope = Envelope(service, body, "cmpl", "text_completion")
         self._echoes: list[prompts.Echo] = []
@@ -107,7 +108,6 @@ class _Completion:
             )
             for p in body.prompts
         ]
-        schema = body.response_format.required_schema
         logprobs = body.logprobs
         if logprobs is None and self._candidates > body.n:
             # `best_of` ranks the candidates by their log-probabilities.
@@ -122,7 +122,7 @@ class _Completion:
             choices=self._candidates,
             logprobs=logprobs,
             prompt_logprobs=body.echo and body.logprobs is not None,
-            grammar=None if schema is None else json_grammar(schema),
+            grammar=self._params.grammar,
         )
         if body.echo or body.return_token_ids:
             self._check_echo_size(sum(map(len, tokens)))

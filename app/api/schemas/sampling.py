@@ -1,17 +1,15 @@
 """This module defines the fields that completions and chat share."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar
 
-import msgspec
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field
 
 from app.api import limits
 from app.api.schemas.base import (
     Addressed,
     Count,
     Items,
-    Json,
     Penalty,
     Share,
     Wire,
@@ -19,7 +17,8 @@ from app.api.schemas.base import (
     expecting,
     listed,
 )
-from app.generation.json_schema import ANY_OBJECT
+from app.api.schemas.structured_outputs import StructuredOutputFields
+from app.api.schemas.structured_outputs import check_schema_size as check_schema_size
 from app.generation.params import SamplingParams
 
 Choices = Annotated[int, Field(ge=1, le=limits.CHOICES_PER_PROMPT)]
@@ -53,12 +52,6 @@ LogitBias = Annotated[
 ]
 
 
-def check_schema_size(schema: Any) -> Any:
-    if len(msgspec.json.encode(schema)) > limits.SCHEMA_BYTES:
-        raise ValueError(f"It is over the limit of {limits.SCHEMA_BYTES >> 10} KiB")
-    return schema
-
-
 class StreamOptions(Wire):
     inert = frozenset({"include_obfuscation"})
 
@@ -66,44 +59,13 @@ class StreamOptions(Wire):
     continuous_usage_stats: bool = False
 
 
-class JsonSchema(Wire):
-    # A schema is always enforced, whatever `strict` says.
-    inert = frozenset({"name", "description", "strict"})
-
-    definition: Annotated[Json, AfterValidator(check_schema_size)] = Field(
-        dict(ANY_OBJECT), alias="schema"
-    )
-
-
-class ResponseFormat(Wire):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: JsonSchema | None = None
-
-    @model_validator(mode="after")
-    def _has_its_schema(self) -> Self:
-        if (self.type == "json_schema") != (self.json_schema is not None):
-            raise ValueError('`json_schema` goes with "type": "json_schema", and only with that')
-        return self
-
-    @property
-    def required_schema(self) -> Mapping[str, Any] | None:
-        if self.json_schema:
-            return self.json_schema.definition
-        return ANY_OBJECT if self.type == "json_object" else None
-
-
-class SamplingBody(Addressed):
+class SamplingBody(StructuredOutputFields, Addressed):
     inert = frozenset({"user", "request_id"})
     refused: ClassVar[Mapping[str, str]] = {
         **dict.fromkeys(
             ("use_beam_search", "length_penalty", "early_stopping"),
             "There is no beam search: sample with `n` or `best_of`.",
         ),
-        **dict.fromkeys(
-            ("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
-            "Use `response_format` with a JSON schema.",
-        ),
-        "structured_outputs": "Use `response_format` with a JSON schema.",
         "prompt_logprobs": "Use `echo` with `logprobs` on /v1/completions.",
         "truncate_prompt_tokens": "Cut the prompt yourself; /tokenize counts its tokens.",
         "priority": "Requests are served in the order of arrival.",
@@ -131,7 +93,6 @@ class SamplingBody(Addressed):
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     min_tokens: Count = 0
-    response_format: ResponseFormat = ResponseFormat(type="text")
     skip_special_tokens: bool = True
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
@@ -140,7 +101,10 @@ class SamplingBody(Addressed):
     stream_options: StreamOptions = StreamOptions()
 
     def sampling_params(self) -> SamplingParams:
-        """Translate this body into the parameters that the generation code takes."""
+        """Translate this body into the parameters that the generation code takes.
+
+        Call this in a thread if there is a `grammar_field`, since a grammar may need converting.
+        """
         return SamplingParams(
             seed=self.seed,
             temperature=self.temperature,
@@ -159,5 +123,6 @@ class SamplingBody(Addressed):
             stop=listed(self.stop),
             stop_token_ids=tuple(self.stop_token_ids),
             logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
-            grammar_field="tools" if self.response_format.type == "text" else "response_format",
+            grammar=self.requested_grammar(),
+            grammar_field=self.grammar_field or "tools",
         )

@@ -39,7 +39,6 @@ SHARED = [
         "response_format.json_schema.schema",
     ),
     ({"use_beam_search": True}, "use_beam_search"),
-    ({"guided_regex": "a+"}, "guided_regex"),
     ({"temprature": 0}, "temprature"),
 ]
 ONLY_COMPLETIONS = [
