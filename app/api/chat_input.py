@@ -1,4 +1,4 @@
-"""This module translates a chat body into the neutral types of `generation.chat`."""
+"""This module translates a chat body into the neutral request."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,6 +16,26 @@ from app.api.schemas.chat import (
 from app.errors import ApiError
 from app.generation.chat.conversation import ChatInput, ToolChoice
 from app.generation.chat.tools import Tool
+from app.generation.job import RequestHead
+from app.generation.request import GenerationRequest
+
+
+def generation_request(
+    body: ChatBody, head: RequestHead, *, separate_reasoning: bool
+) -> GenerationRequest:
+    budget = body.thinking_token_budget
+    return GenerationRequest(
+        head=head,
+        prompt=chat_input(body, [] if body.tool_choice == "none" else body.tools),
+        prompt_field="messages",
+        add_special_tokens=body.add_special_tokens,
+        params=body.sampling_params(),
+        max_tokens=body.max_completion_tokens or body.max_tokens,
+        logprobs=body.top_logprobs if body.logprobs else None,
+        tool_choice=tool_choice(body),
+        separate_reasoning=separate_reasoning,
+        thinking_token_budget=None if budget == -1 else budget,
+    )
 
 
 def chat_input(body: Conversation, tools: Sequence[ToolDefinition]) -> ChatInput:
@@ -23,12 +43,14 @@ def chat_input(body: Conversation, tools: Sequence[ToolDefinition]) -> ChatInput
     add_generation_prompt = body.add_generation_prompt
     if add_generation_prompt is None:
         add_generation_prompt = not body.continue_final_message
+    documents = {"documents": body.documents} if body.documents else {}
     return ChatInput(
         messages=[_plain_message(message) for message in body.messages],
-        tools=[tool.model_dump(exclude_unset=True) for tool in tools],
+        tools=[{"type": tool.type} | tool.model_dump(exclude_unset=True) for tool in tools],
         add_generation_prompt=add_generation_prompt,
         continue_final_message=body.continue_final_message,
-        template_kwargs=body.chat_template_kwargs,
+        template_kwargs=documents | body.chat_template_kwargs,
+        reasoning_effort=body.reasoning_effort,
     )
 
 

@@ -16,7 +16,7 @@ from typing import Literal
 from app.errors import ApiError
 from app.sandbox import limits
 from app.sandbox.lane import Lane
-from app.sandbox.messages import PackedRenderJob, Reply, Setup
+from app.sandbox.messages import TEMPLATE_REFUSED, PackedRenderJob, Reply, Setup, TemplateError
 from app.sandbox.workers import Worker, WorkerPool
 from engines.matcher import grammar_hash
 from engines.protocol import Grammar
@@ -83,7 +83,8 @@ class Sandbox:
         group = (job.template, len(job.pickled).bit_length())
         reply = await self._result(_Job("template", job.sha256, job.pickled, group))
         if reply.refused:
-            raise ApiError(reply.text, param="messages")
+            error = TemplateError if reply.text.startswith(TEMPLATE_REFUSED) else ApiError
+            raise error(reply.text, param="messages")
         return reply.text
 
     async def close(self) -> None:

@@ -11,11 +11,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from app.errors import ApiError
+
 JOB_HEADER = struct.Struct("!QQ")
 """This has the size of the pickled job that follows, and the memory that it may use."""
 REPLY_HEADER = struct.Struct("!Q??d")
 """This has the size of the text that follows, whether it is a refusal, whether the worker now
 exits, and the worker's CPU time so far. A new worker first sends its process id as a reply."""
+TEMPLATE_REFUSED = "The chat template refused these messages: "
+
+
+class TemplateError(ApiError):
+    """The template itself raised an exception. It did not run out of time or memory."""
 
 
 @dataclass(frozen=True)

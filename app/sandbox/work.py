@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from app.sandbox import limits
-from app.sandbox.messages import RenderJob, Reply, Setup
+from app.sandbox.messages import TEMPLATE_REFUSED, RenderJob, Reply, Setup
 from engines.matcher import byte_tokenizer, check_mask, compile_matcher
 from engines.protocol import Grammar, InvalidRequestError
 
@@ -56,8 +56,7 @@ class Work:
         except MemoryError:
             raise
         except Exception as error:  # A template is a program, so it can raise any exception.
-            message = f"The chat template refused these messages: {str(error)[:500]}"
-            return Reply(message, refused=True)
+            return Reply(TEMPLATE_REFUSED + str(error)[:500], refused=True)
         if too_long:
             return Reply(
                 f"The chat template wrote a prompt that is over {limits.PROMPT_BYTES >> 20} MiB "

@@ -1,18 +1,21 @@
 """This module turns a neutral request into the engine's job, and the parsers for its replies."""
 
+import asyncio
 from dataclasses import dataclass, replace
 from functools import partial
 
 from adapters.identity import AdapterRef
 from app.generation import job_builder
-from app.generation.chat.calls import CallParser
-from app.generation.chat.conversation import ChatInput, call_rules, render_job
+from app.generation.chat.conversation import ChatInput
 from app.generation.chat.reply import ReplyParser
-from app.generation.chat.templates import choose_template
+from app.generation.chat.reply_rules import ReplyRules
+from app.generation.chat.thinking_tags import Start, choose_tags
 from app.generation.job import GenerationJob
 from app.generation.request import GenerationRequest
 from app.generation.threads import offload
+from app.serving.chat_prompt import PromptWriter, prompt_writer
 from app.serving.service import Service
+from engines.protocol import Grammar
 
 
 @dataclass(frozen=True)
@@ -26,36 +29,102 @@ class Prepared:
 async def prepare(
     service: Service, request: GenerationRequest, adapter: AdapterRef | None
 ) -> Prepared:
-    chat, tokenizer, info = request.prompt, service.tokenizer, service.engine.info
-    assert isinstance(chat, ChatInput)
-    template = await offload(partial(choose_template, tokenizer, adapter, tools=bool(chat.tools)))
-    choice = request.tool_choice
-    rules = call_rules(tokenizer, template, choice, None) if choice else None
-    prompt = await service.sandbox.render(render_job(tokenizer, template, chat).pack())
-    tokens = job_builder.tokenize(
-        tokenizer,
-        info,
+    if isinstance(request.prompt, str):
+        prompt = request.prompt
+        build = partial(_prepare_text, service, request, adapter, prompt)
+    else:
+        chat = request.prompt
+        writer = await prompt_writer(service, adapter, chat)
+        tags = choose_tags(
+            writer.template.text,
+            service.settings.reasoning_parser,
+            budgeted=request.thinking_token_budget is not None,
+        )
+        rules = ReplyRules(service.tokenizer, request, writer.template, writer.shape.form, tags)
+        answer = await offload(rules.answer_grammar, when=request.tool_choice is not None)
+        prompt = await _write_and_check(service, writer, chat, answer)
+        continued = chat.messages[-1]["content"] if chat.continue_final_message else None
+        start = tags.start_after(prompt, continued) if tags else "closed"
+        build = partial(_prepare_chat, service, rules, adapter, prompt, answer, start)
+    return await offload(build, when=job_builder.is_long(request.params, [prompt]))
+
+
+async def _write_and_check(
+    service: Service, writer: PromptWriter, chat: ChatInput, answer: Grammar | None
+) -> str:
+    """Return the prompt. The sandbox checks the answer's grammar meanwhile, to save time."""
+    if answer is None or answer.plain:
+        return await writer.write(chat)
+    checking = asyncio.create_task(service.sandbox.check(answer))
+    try:
+        prompt = await writer.write(chat)
+        await checking
+    finally:
+        checking.cancel()
+    return prompt
+
+
+def _prepare_text(
+    service: Service, request: GenerationRequest, adapter: AdapterRef | None, prompt: str
+) -> Prepared:
+    tokens = _tokenize(service, request, prompt)
+    return Prepared(_job(service, request, adapter, tokens, request.params.grammar), [], prompt)
+
+
+def _prepare_chat(
+    service: Service,
+    rules: ReplyRules,
+    adapter: AdapterRef | None,
+    prompt: str,
+    answer: Grammar | None,
+    start: Start,
+) -> Prepared:
+    request = rules.request
+    assert isinstance(request.prompt, ChatInput)
+    tokens = _tokenize(service, request, prompt)
+    room = _max_tokens(service, request, tokens)
+    grammar = rules.whole_grammar(answer, start, service.engine.info.vocab_size, room)
+    job = _job(service, request, adapter, tokens, grammar, rules.template.end_token)
+    parsers = [rules.parser(start, job.hidden) for _ in range(request.head.choices)]
+    hidden = job.hidden - needed if (needed := rules.needed_tokens(start)) else job.hidden
+    continues = request.prompt.continue_final_message
+    return Prepared(replace(job, hidden=hidden, continues_prompt=continues), parsers, prompt)
+
+
+def _tokenize(service: Service, request: GenerationRequest, prompt: str) -> list[int]:
+    return job_builder.tokenize(
+        service.tokenizer,
+        service.engine.info,
         prompt,
-        request.max_tokens or 1,
+        1 if request.max_tokens is None else request.max_tokens,
         add_special_tokens=request.add_special_tokens,
         param=request.prompt_field,
     )
-    job = job_builder.build_job(
-        tokenizer,
-        info,
+
+
+def _max_tokens(service: Service, request: GenerationRequest, tokens: list[int]) -> int:
+    if request.max_tokens is None:
+        return service.engine.info.max_model_len - len(tokens)
+    return request.max_tokens
+
+
+def _job(
+    service: Service,
+    request: GenerationRequest,
+    adapter: AdapterRef | None,
+    tokens: list[int],
+    grammar: Grammar | None,
+    end_token: int | None = None,
+) -> GenerationJob:
+    return job_builder.build_job(
+        service.tokenizer,
+        service.engine.info,
         request.params,
         adapter,
         [tokens],
-        max_tokens=request.max_tokens or info.max_model_len - len(tokens),
+        max_tokens=_max_tokens(service, request, tokens),
         choices=request.head.choices,
         logprobs=request.logprobs,
-        grammar=rules.grammar if rules else getattr(request.params, "grammar", None),
-        end_token=template.end_token,
+        grammar=grammar,
+        end_token=end_token,
     )
-    tags = (rules.form.opening, rules.form.closing) if rules else ()
-    hidden = job.hidden - {tokenizer.added_tokens.get(tag) for tag in tags}
-    parsers = [
-        ReplyParser(CallParser(rules.form, rules.names) if rules else None)
-        for _ in range(request.head.choices)
-    ]
-    return Prepared(replace(job, hidden=hidden, continues_prompt=False), parsers, prompt)

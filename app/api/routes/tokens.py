@@ -1,5 +1,7 @@
 """This module serves POST /tokenize and /detokenize."""
 
+from functools import partial
+
 from fastapi import APIRouter, Request, Response
 
 from adapters.identity import AdapterRef
@@ -13,12 +15,9 @@ from app.api.state import service_of
 from app.api.streams import json_response
 from app.errors import ApiError
 from app.generation import prompts
-from app.generation.chat.conversation import render_job
-from app.generation.chat.rendering import render_if_cheap
-from app.generation.chat.templates import choose_template
 from app.generation.detokenizer import Detokenizer
 from app.generation.threads import offload
-from app.sandbox.messages import PackedRenderJob
+from app.serving.chat_prompt import prompt_writer
 from app.serving.service import Service
 
 router = APIRouter(tags=["Tokens"])
@@ -75,16 +74,9 @@ async def detokenize(request: Request) -> Response:
 
 
 async def _chat_prompt(service: Service, body: TokenizeBody, adapter: AdapterRef | None) -> str:
-    tokenizer = service.tokenizer
-
-    def prepare() -> str | PackedRenderJob:
-        template = choose_template(tokenizer, adapter, tools=bool(body.tools))
-        job = render_job(tokenizer, template, chat_input(body, body.tools))
-        prompt = render_if_cheap(tokenizer, job)
-        return job.pack() if prompt is None else prompt
-
-    prepared = await offload(prepare)
-    return prepared if isinstance(prepared, str) else await service.sandbox.render(prepared)
+    chat = await offload(partial(chat_input, body, body.tools))
+    writer = await prompt_writer(service, adapter, chat)
+    return await writer.write(chat)
 
 
 def _limit(service: Service) -> int:

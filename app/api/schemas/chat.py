@@ -2,38 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import AfterValidator, ConfigDict, Field, model_validator
 
 from app.api import limits
 from app.api.schemas.base import Addressed, Count, Items, Json, Wire, expecting
 from app.api.schemas.sampling import SamplingBody, TopLogprobs, check_schema_size
+from app.generation.chat.conversation import check_variables
 from app.generation.params import SamplingParams
 
-_NOT_VARIABLES = frozenset(
-    [
-        "add_generation_prompt",
-        "chat_template",
-        "continue_final_message",
-        "conversation",
-        "conversations",
-        "max_length",
-        "messages",
-        "padding",
-        "return_assistant_tokens_mask",
-        "return_dict",
-        "return_tensors",
-        "self",
-        "template",
-        "tokenize",
-        "tokenizer",
-        "tokenizer_kwargs",
-        "tools",
-        "truncation",
-    ]
-)
-"""`chat_template_kwargs` may not set these, since they control the rendering itself."""
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class Open(Wire):
@@ -98,7 +77,7 @@ class Function(Open):
 
 
 class ToolDefinition(Wire):
-    type: Literal["function"]
+    type: Literal["function"] = "function"
     function: Function
 
 
@@ -126,17 +105,12 @@ class Conversation(Addressed):
     tools: Annotated[
         Items[ToolDefinition], Field(max_length=limits.TOOLS), AfterValidator(_check_tools)
     ] = []
-    chat_template_kwargs: Json = {}
+    chat_template_kwargs: Annotated[Json, AfterValidator(check_variables)] = {}
+    reasoning_effort: ReasoningEffort | None = None
+    documents: Annotated[Items[dict[str, str]], Field(max_length=limits.MESSAGES)] = []
     add_generation_prompt: bool | None = Field(None, description="True unless continuing.")
     continue_final_message: bool = False
     add_special_tokens: bool = False
-
-    @field_validator("chat_template_kwargs")
-    @classmethod
-    def _only_variables(cls, variables: dict[str, Any]) -> dict[str, Any]:
-        if taken := _NOT_VARIABLES & variables.keys():
-            raise ValueError(f"`{min(taken)}` cannot be set here")
-        return variables
 
 
 class ChatBody(Conversation, SamplingBody):
@@ -156,7 +130,6 @@ class ChatBody(Conversation, SamplingBody):
         "modalities": "This server writes text only.",
         "functions": "Use `tools`.",
         "function_call": "Use `tool_choice`.",
-        "reasoning_effort": "Put the template's own switch in `chat_template_kwargs`.",
         "verbosity": "Ask for it in a system message.",
         "web_search_options": "Offer your own search in `tools`.",
         "moderation": "This server has no moderation model; remove the field.",
@@ -177,6 +150,10 @@ class ChatBody(Conversation, SamplingBody):
         expecting('"none", "auto", "required", a named function or allowed tools'),
     ] = "auto"
     parallel_tool_calls: bool = True
+    include_reasoning: bool = True
+    thinking_token_budget: Annotated[int, Field(ge=-1, lt=2**31)] = -1
+    echo: bool = False
+    return_prompt_text: bool = False
 
     def sampling_params(self) -> SamplingParams:
         open_ended = self.max_completion_tokens is None and self.max_tokens is None

@@ -1,9 +1,8 @@
 """This module renders a chat template: in the sandbox, unless the cost is known to be small."""
 
-from app.errors import ApiError
 from app.generation.chat.templates import model_templates
 from app.generation.tokenizer import Tokenizer
-from app.sandbox.messages import RenderJob
+from app.sandbox.messages import TEMPLATE_REFUSED, RenderJob, TemplateError
 
 _PLAIN_MESSAGES = 128
 _PLAIN_CHARS = 128 * 2**10
@@ -24,9 +23,7 @@ def render_if_cheap(tokenizer: Tokenizer, job: RenderJob) -> str | None:
     try:
         return tokenizer.render_chat(job.template, job.messages, **job.variables)
     except Exception as error:  # A template is a program, so it can raise any exception.
-        raise ApiError(
-            f"The chat template refused these messages: {str(error)[:500]}", param="messages"
-        ) from error
+        raise TemplateError(TEMPLATE_REFUSED + str(error)[:500], param="messages") from error
 
 
 def _is_plain(job: RenderJob) -> bool:
