@@ -12,6 +12,7 @@ from functools import lru_cache
 from llguidance.gbnf_to_lark import (
     ASTNode,
     GrammarParser,
+    LiteralNode,
     RegexNode,
     RuleNode,
     RuleRefNode,
@@ -39,7 +40,7 @@ def gbnf_to_lark(text: str) -> str:
     try:
         rules = GrammarParser().parse(_ESCAPE.sub(_respell_escape, text))
         for rule in rules.values():
-            _let_dot_match_line_breaks(rule)
+            _mend_terminals(rule)
         ordered = _used_rules_first(rules)
         resolve(ordered)
     except RecursionError:
@@ -63,11 +64,14 @@ def _respell_escape(escape: re.Match[str]) -> str:
     return f"\\x{code:02x}" if code < 0x80 else chr(code)
 
 
-def _let_dot_match_line_breaks(rule: RuleNode) -> None:
-    """In GBNF a dot is any character, but the converter's regex leaves the line break out."""
+def _mend_terminals(rule: RuleNode) -> None:
     for node in _nodes(rule):
+        # In GBNF a dot is any character, but the converter's regex leaves the line break out.
         if isinstance(node, RegexNode) and node.rx == ".":
             node.rx = "(?s:.)"
+        # llguidance 0.7 has no `\x` in strings. `_respell_escape` has left no `\\` to mistake.
+        elif isinstance(node, LiteralNode):
+            node.value = node.value.replace("\\x", "\\u00")
 
 
 def _used_rules_first(rules: dict[str, RuleNode]) -> dict[str, RuleNode]:

@@ -20,7 +20,7 @@ _LEXEME = re.compile(
     | "(?:\\.|[^"\\])*+"?           # A string.
     | /(?:\\.|[^/\\])*+/?           # A regex.
     | (?P<token_id><\[)
-    | <[^<>\s]++>                   # A special token, by its name.
+    | <[^<>]++>                     # A special token, by its name.
     | (?P<options>%llguidance)
     | (?P<attribute>max_tokens|temperature|stop)(?!\w)
     | \w+

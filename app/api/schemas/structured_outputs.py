@@ -117,9 +117,11 @@ class StructuredOutputFields(Wire):
                 code="invalid_value",
             )
         if self.structured_outputs and not fields:
-            raise ValueError(
+            raise ApiError(
                 "`structured_outputs` needs one of `json`, `json_object`, `regex`, `choice` "
-                "and `grammar`. Add one, or leave the field out"
+                "and `grammar`. Add one, or leave the field out.",
+                param="structured_outputs",
+                code="invalid_value",
             )
         return self
 
