@@ -16,6 +16,8 @@ class PackedLogprobs(Sequence[Logprobs]):
 
     def __init__(self, scores: Iterable[Logprobs] = ()) -> None:
         self._logprobs = array("d")
+        self._ranks = array("i")
+        """This stays empty if the tokens have no ranks. Either all have one, or none."""
         self._top_ends = array("q")
         """Each of these says where a token's alternatives end in the two arrays below."""
         self._top_tokens = array("i")
@@ -37,6 +39,8 @@ class PackedLogprobs(Sequence[Logprobs]):
     def extend(self, scores: Iterable[Logprobs]) -> None:
         for score in scores:
             self._logprobs.append(score.logprob)
+            if score.rank:
+                self._ranks.append(score.rank)
             if score.top:
                 tokens, logprobs = zip(*score.top, strict=True)
                 self._top_tokens.extend(tokens)
@@ -65,7 +69,8 @@ class PackedLogprobs(Sequence[Logprobs]):
     def _at(self, index: int) -> Logprobs:
         top = slice(self._top_ends[index - 1] if index else 0, self._top_ends[index])
         pairs = zip(self._top_tokens[top], self._top_logprobs[top], strict=True)
-        return Logprobs(self._logprobs[index], list(pairs))
+        rank = self._ranks[index] if self._ranks else None
+        return Logprobs(self._logprobs[index], list(pairs), rank)
 
     def _arrays(self) -> "list[array[int] | array[float]]":
-        return [self._logprobs, self._top_ends, self._top_tokens, self._top_logprobs]
+        return [self._logprobs, self._ranks, self._top_ends, self._top_tokens, self._top_logprobs]

@@ -24,7 +24,16 @@ Feature = Literal[
     "prompt_logprobs",
     "guide",
     "cache_salt",
+    "allowed_token_ids",
+    "logprob_token_ids",
+    "prompt_top_logprobs",
+    "priority",
 ]
+
+OPT_IN_FEATURES: frozenset[Feature] = frozenset(
+    {"allowed_token_ids", "logprob_token_ids", "prompt_top_logprobs", "priority"}
+)
+"""An engine that is older than one of these would ignore it, so it must list those that it has."""
 
 LOWEST_LOGPROB = -9999.0
 """This value stands for minus infinity, which JSON cannot express."""
@@ -115,6 +124,8 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     """This is True if quantised weights were expanded at load, as they are on a CPU."""
     kv_cache_dtype: Literal["auto", "fp8"] = "auto"
     not_deterministic_because: str | None = None
+    opted_in: frozenset[Feature] = frozenset()
+    """The front end must refuse each of `OPT_IN_FEATURES` that is not listed here."""
 
 
 class Grammar(Struct, frozen=True):
@@ -161,6 +172,15 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """This many alternatives go with each token. None turns log-probabilities off."""
     prompt_logprobs: bool = False
     guide: Grammar | None = None
+    allowed_token_ids: tuple[int, ...] = ()
+    """If there are any, no other token is sampled, not even a stop token."""
+    logprob_token_ids: tuple[int, ...] = ()
+    """These replace the likeliest as a sampled token's alternatives. `logprobs` is their number."""
+    prompt_top_logprobs: int | None = None
+    """With `prompt_logprobs`, each prompt token has its `rank` and this many alternatives.
+
+    With None it has no rank, and as many alternatives as `logprobs` says.
+    """
 
 
 class Request(Struct, frozen=True, kw_only=True):
@@ -177,6 +197,8 @@ class Request(Struct, frozen=True, kw_only=True):
     """A busy engine is shared between tenants first, then between adapters, then requests."""
     lazy_logprobs: bool = False
     """If this is true, a delta's `prompt_logprobs` may be a compact sequence instead of a list."""
+    priority: int = 0
+    """A lower value goes first among the tenant's own requests. No tenant's share depends on it."""
 
 
 class Logprobs(Struct, frozen=True, array_like=True):
@@ -185,6 +207,8 @@ class Logprobs(Struct, frozen=True, array_like=True):
     logprob: float
     top: list[tuple[int, float]] = []
     """These are the likeliest (token id, log-probability) pairs, best first."""
+    rank: int | None = None
+    """If asked for, this is 1 plus the number of likelier tokens."""
 
 
 class Delta(Struct, frozen=True, array_like=True):

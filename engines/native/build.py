@@ -38,7 +38,14 @@ from engines.native.scheduling.pages import PagePool
 from engines.native.scheduling.scheduler import Scheduler
 from engines.native.weights import dense
 from engines.native.weights.fp8 import has_fp8_arithmetic
-from engines.protocol import EngineConfig, EngineInfo, Request, Sampling, StartupError
+from engines.protocol import (
+    OPT_IN_FEATURES,
+    EngineConfig,
+    EngineInfo,
+    Request,
+    Sampling,
+    StartupError,
+)
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
@@ -275,4 +282,5 @@ def _describe(setup: Setup, budgets: Budgets, backend: Backend) -> EngineInfo:
         quantization=scheme.name if scheme else None,
         weights_expanded=scheme is not None and setup.expands_weights,
         kv_cache_dtype=setup.config.kv_cache_dtype,
+        opted_in=OPT_IN_FEATURES,
     )

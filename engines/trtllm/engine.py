@@ -244,6 +244,7 @@ def _info(
         adapter_bytes=arguments.capacity.device_bytes if arguments.capacity else None,
         adapter_host_bytes=arguments.capacity.host_bytes if arguments.capacity else None,
         unsupported=translator.unsupported,
+        opted_in=frozenset({"allowed_token_ids", "priority"}),
         quantization=arguments.model.quantization,
         kv_cache_dtype="fp8" if arguments.fp8_kv_cache else "auto",
         not_deterministic_because="TensorRT-LLM's rounding depends on what shares the batch",

@@ -1,12 +1,14 @@
 """This module keeps the tree of who holds places in the executor, and who waits for one.
 
-The root stands for the engine. Its members are tenants, theirs are adapters, and theirs are
-requests. A request's members are its claims, one for each choice.
+The root stands for the engine. Its members are tenants, theirs are priorities, then come adapters
+and then requests. A request's members are its claims, one for each choice.
 """
 
 import time
+from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
+from typing import cast
 
 
 class Party:
@@ -27,7 +29,8 @@ class Party:
 
     def member(self, name: Hashable) -> "Party":
         if name not in self.members:
-            self.members[name] = Party(self, name)
+            kind = Tenant if self.parent is None else Party
+            self.members[name] = kind(self, name)
         return self.members[name]
 
     def lineage(self) -> Iterator["Party"]:
@@ -66,3 +69,34 @@ class Party:
             self.holders.pop(member, None)
             if not member.waiting:
                 del self.members[member.name]
+
+
+class Tenant(Party):
+    """A tenant's members are its priorities. They do not share equally: the lowest goes first."""
+
+    def __init__(self, parent: Party | None = None, name: Hashable = None) -> None:
+        super().__init__(parent, name)
+        self._priorities: list[int] = []
+
+    def member(self, name: Hashable) -> Party:
+        if name not in self.members:
+            insort(self._priorities, cast(int, name))
+        return super().member(name)
+
+    def next_member(self) -> Party:
+        in_order = (self.members[priority] for priority in self._priorities)
+        return next(member for member in in_order if member.waiting)
+
+    def least_urgent_holders(self, than: Party) -> list[Party]:
+        """Return the members that hold places and are less urgent, the least urgent first."""
+        later = [member for member in self.holders if _priority(member) > _priority(than)]
+        return sorted(later, key=_priority, reverse=True)
+
+    def _file(self, member: Party, *, new: bool) -> None:
+        super()._file(member, new=new)
+        if member.name not in self.members:
+            del self._priorities[bisect_left(self._priorities, _priority(member))]
+
+
+def _priority(member: Party) -> int:
+    return cast(int, member.name)

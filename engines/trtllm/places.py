@@ -2,7 +2,7 @@
 
 Upstream's queue is first come, first served, so a choice is submitted only when the executor has a
 place and KV cache for it. Each running choice gets one token in a step, so equal numbers of places
-are equal shares of the tokens.
+are equal shares of the tokens. A tenant's own places go to its most urgent requests first.
 """
 
 import asyncio
@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import cast
 
 from engines.protocol import Limit
-from engines.trtllm.parties import Party
+from engines.trtllm.parties import Party, Tenant
 from engines.trtllm.pausing import NEVER, REVIEW_SECONDS, Pausable
 
 PATIENCE = 1.0
@@ -45,7 +45,13 @@ class Places:
         self._timer: asyncio.TimerHandle | None = None
 
     def claim(
-        self, owner: tuple[Hashable, ...], work: Pausable, kv_tokens: int, *, new: bool = True
+        self,
+        owner: tuple[Hashable, ...],
+        work: Pausable,
+        kv_tokens: int,
+        *,
+        new: bool = True,
+        priority: int = 0,
     ) -> Claim:
         """Ask for a place for `owner`: a tenant, an adapter and a request.
 
@@ -53,7 +59,8 @@ class Places:
         False if the request has had tokens already.
         """
         claim, party = Claim(work, kv_tokens), self._root
-        for name in (*owner, claim):
+        tenant, *inside_tenant = owner
+        for name in (tenant, priority, *inside_tenant, claim):
             party = party.member(name)
         claim.leaf = party
         party.count(waiting=1, new=new)
@@ -134,6 +141,20 @@ def _find_swap(party: Party, now: float) -> tuple[Party, Claim, bool] | None:
     """Return a waiting leaf under `party`, the claim to pause for it, and whether it is urgent."""
     if not party.waiting:
         return None
+    swap = _swap_by_priority(party) if isinstance(party, Tenant) else _swap_by_share(party, now)
+    inner_swaps = (_find_swap(member, now) for member in party.holders)
+    return swap or next(filter(None, inner_swaps), None)
+
+
+def _swap_by_priority(tenant: Tenant) -> tuple[Party, Claim, bool] | None:
+    first = tenant.next_member()
+    for member in tenant.least_urgent_holders(than=first):
+        if victim := _cheapest(list(_held(member)), urgent=False):
+            return _next_leaf(first), victim, False
+    return None
+
+
+def _swap_by_share(party: Party, now: float) -> tuple[Party, Claim, bool] | None:
     poor = next(iter(party.newcomers), None) or party.next_member()
     if isinstance(poor.name, Claim):  # A request's choices do not take turns with each other.
         return None
@@ -143,9 +164,7 @@ def _find_swap(party: Party, now: float) -> tuple[Party, Claim, bool] | None:
     victim = _cheapest(claims, urgent=urgent)
     if victim is None and not poor.places and now - max(poor.since, party.last_served) >= PATIENCE:
         victim = _cheapest([c for c in _held(party) if now - c.since >= TURN], urgent=urgent)
-    if victim is not None:
-        return _next_leaf(poor), victim, urgent
-    return next(filter(None, (_find_swap(member, now) for member in party.holders)), None)
+    return None if victim is None else (_next_leaf(poor), victim, urgent)
 
 
 def _cheapest(claims: list[Claim], *, urgent: bool) -> Claim | None:
@@ -153,11 +172,16 @@ def _cheapest(claims: list[Claim], *, urgent: bool) -> Claim | None:
 
     def preference(claim: Claim) -> tuple[float, ...]:
         assert claim.leaf is not None
-        shares = [-party.places for party in claim.leaf.lineage()]
+        shares = [-_excess(party) for party in claim.leaf.lineage()]
         return *reversed(shares), costs[claim], claim.since
 
     costs = {claim: claim.work.pause_cost(urgent=urgent) for claim in claims}
     return min((claim for claim in claims if costs[claim] < NEVER), key=preference, default=None)
+
+
+def _excess(party: Party) -> int:
+    """Among its siblings, the party with the highest value gives up a place first."""
+    return cast(int, party.name) if isinstance(party.parent, Tenant) else party.places
 
 
 def _held(party: Party) -> Iterator[Claim]:

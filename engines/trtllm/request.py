@@ -130,7 +130,13 @@ class ActiveRequest:
             await prefilled.wait()
         try:
             while choice in self._open and not self._pausing:
-                claim = places.claim(self._owner, sequence, kv_tokens, new=not self._cached)
+                claim = places.claim(
+                    self._owner,
+                    sequence,
+                    kv_tokens,
+                    new=not self._cached,
+                    priority=self._request.priority,
+                )
                 self._claims[choice] = claim
                 try:
                     await claim.granted.wait()

@@ -37,6 +37,16 @@ class AddBias:
         logits[..., self._ids] += self._values
 
 
+class AllowOnly(AddBias):
+    """This logits processor also bans every token that has no bias."""
+
+    def __call__(self, req_id: int, logits: torch.Tensor, *_: object, **__: object) -> None:
+        super().__call__(req_id, logits)
+        allowed = logits[..., self._ids]
+        logits.fill_(-math.inf)
+        logits[..., self._ids] = allowed
+
+
 class Translator:
     def __init__(self, config: EngineConfig, arguments: LlmArguments, *, seeded: bool) -> None:
         self._config = config
@@ -46,7 +56,11 @@ class Translator:
         # Only the C++ sampler masks unknown ids. The PyTorch sampler would walk the ban list in
         # Python, for each sequence in each step.
         self.unmasked = frozenset(() if self._cpp else config.unknown_token_ids)
-        lacks: dict[Feature, str] = {"prompt_logprobs": "cannot score a prompt in bounded memory"}
+        lacks: dict[Feature, str] = {
+            "prompt_logprobs": "cannot score a prompt in bounded memory",
+            "prompt_top_logprobs": "cannot score a prompt in bounded memory",
+            "logprob_token_ids": "gives no log-probabilities for tokens of the client's choice",
+        }
         if self._cpp:
             lacks["top_logprobs"] = "gives the log-probability of the sampled token only"
         if not seeded:
@@ -67,6 +81,10 @@ class Translator:
             if min_tokens < sampling.max_tokens or sampling.guide is not None:
                 raise self._refusal("min_tokens with several stop tokens, unless it is max_tokens")
             bans, min_tokens = bans | stops, 0
+        if sampling.allowed_token_ids:
+            biases = self._allow_only(sampling, bans, stops if min_tokens else frozenset())
+        else:
+            biases = self._biases(sampling.logit_bias, bans)
         greedy = sampling.temperature == 0
         params: dict[str, Any] = {
             "max_tokens": max(1, sampling.max_tokens),
@@ -77,7 +95,7 @@ class Translator:
             "detokenize": False,
             "include_stop_str_in_output": True,
             **self._stopping(stops, sampling),
-            **self._biases(sampling.logit_bias, bans),
+            **biases,
         }
         if sampling.min_p and not greedy:
             params["min_p"] = sampling.min_p
@@ -112,9 +130,29 @@ class Translator:
             dense[list(bias)] = torch.tensor(list(bias.values()), dtype=torch.float32)
         return params
 
+    def _allow_only(
+        self, sampling: Sampling, bans: set[int], held_back: frozenset[int]
+    ) -> dict[str, Any]:
+        """Bias the allowed tokens and ban all others. `min_tokens` bans `held_back` at first."""
+        allowed = set(sampling.allowed_token_ids) - bans
+        # Upstream has no error for a row without a token, which could harm the whole batch.
+        if allowed <= held_back:
+            raise InvalidRequestError(
+                "`bad_words` or `min_tokens` bans all of `allowed_token_ids`. Allow more tokens."
+            )
+        if sampling.guide is not None:
+            raise self._refusal("allowed_token_ids together with structured output")
+        bias = {token: sampling.logit_bias.get(token, 0.0) for token in allowed}
+        if not self._cpp:
+            return {"logits_processor": AllowOnly(bias)}
+        dense = torch.full((self._arguments.model.vocab_size,), -math.inf)
+        dense[list(bias)] = torch.tensor(list(bias.values()), dtype=torch.float32)
+        return {"embedding_bias": dense}
+
     def _check(self, sampling: Sampling) -> None:
         asked: dict[Feature, object] = {
             "prompt_logprobs": sampling.prompt_logprobs,
+            "logprob_token_ids": sampling.logprob_token_ids,
             "top_logprobs": sampling.logprobs,
             "guide": sampling.guide,
         }
@@ -137,6 +175,7 @@ class Translator:
             "penalties": _penalised(sampling),
             "logit_bias": sampling.logit_bias,
             "bad_words": sampling.bad_words,
+            "allowed_token_ids": sampling.allowed_token_ids,
             "min_tokens": sampling.min_tokens,
             "structured output": sampling.guide,
             "a temperature other than 0 or 1": self._cpp and sampling.temperature not in (0, 1),

@@ -15,3 +15,8 @@ def test_it_reads_as_the_list_that_it_was_made_from():
 def test_it_survives_its_buffers():
     for scores in SCORES, []:
         assert PackedLogprobs.from_buffers(PackedLogprobs(scores).to_buffers()) == scores
+
+
+def test_it_keeps_ranks():
+    ranked = [Logprobs(-0.1, [(7, -0.1)], 1), Logprobs(-9.0, [], 150_000)]
+    assert PackedLogprobs.from_buffers(PackedLogprobs(ranked).to_buffers()) == ranked

@@ -14,9 +14,10 @@ from engines.native.execution.transfer import as_words, download, upload
 from engines.native.lora.packing import PlacedAdapter
 from engines.native.models.decoder import Decoder
 from engines.native.sampling.logits_processors import LogitsProcessors
-from engines.native.sampling.logprobs import PendingLogprobs, log_softmax
+from engines.native.sampling.logprobs import PendingListedLogprobs, PendingLogprobs, log_softmax
 from engines.native.sampling.sampler import SamplingBatch, noise_key
 from engines.native.scheduling.sequence import Chunk, ScheduledBatch, Sequence, StepOutput
+from engines.protocol import Sampling
 
 SCORED_ROWS = 128
 """A prompt's log-probabilities are computed this many rows at a time, to bound their memory."""
@@ -82,9 +83,9 @@ class ModelRunner:
 
     def sample(self, batch: ScheduledBatch) -> Callable[[], StepOutput]:
         prompt_logprobs = self._score_prompts(batch)
-        sampled_seqs, errors, pending = batch.sampled_seqs(), {}, None
+        sampled_seqs, errors, pending, pending_listed = batch.sampled_seqs(), {}, None, None
         scored = [row for row, s in enumerate(sampled_seqs) if s.sampling.logprobs is not None]
-        alternatives = [sampled_seqs[row].sampling.logprobs or 0 for row in scored]
+        alternatives, listed = _alternatives([sampled_seqs[row].sampling for row in scored])
         self._sampled = self._unknown[:0]
         if sampled_seqs:
             segments = segment_rows(
@@ -94,6 +95,8 @@ class ModelRunner:
             if scored:
                 (rows,) = upload(self._device, scored)
                 logprobs = log_softmax(logits[rows])
+                if listed:
+                    pending_listed = PendingListedLogprobs.take(logprobs, listed)
             errors = self._logits_processors.apply(logits, sampled_seqs)
             if len(self._unknown):
                 logits.index_fill_(1, self._unknown, -torch.inf)
@@ -111,10 +114,13 @@ class ModelRunner:
             began, self._ended = max(started, self._ended), time.perf_counter()
             result = StepOutput(self._ended - began, tokens.tolist(), errors=errors)
             if pending:
-                for row, entry in zip(scored, pending.read(alternatives), strict=True):
+                entries = pending.read(alternatives)
+                if pending_listed:
+                    pending_listed.add_to(entries)
+                for row, entry in zip(scored, entries, strict=True):
                     result.logprobs[sampled_seqs[row]] = entry
             for sequence, part in prompt_logprobs:
-                counts = [sequence.sampling.logprobs or 0] * len(part.values)
+                counts = [_prompt_alternatives(sequence.sampling)] * len(part.values)
                 result.prompt_logprobs.setdefault(sequence, []).extend(part.read(counts))
             return result
 
@@ -142,8 +148,11 @@ class ModelRunner:
                 hidden = self._hidden[row + start - chunk.start :][:count]
                 logprobs = log_softmax(self._logits(hidden, [Segment(_adapter(chunk), 0, count)]))
                 (following,) = upload(self._device, sequence.prompt[start + 1 : start + 1 + count])
-                alternatives = sequence.sampling.logprobs or 0
-                part = PendingLogprobs.take(logprobs, following, alternatives, self._unknown)
+                alternatives = _prompt_alternatives(sequence.sampling)
+                ranked = sequence.sampling.prompt_top_logprobs is not None
+                part = PendingLogprobs.take(
+                    logprobs, following, alternatives, self._unknown, ranked=ranked
+                )
                 parts.append((sequence, part))
             row += chunk.end - chunk.start
         return parts
@@ -152,6 +161,19 @@ class ModelRunner:
 def _adapter(chunk: Chunk) -> PlacedAdapter | None:
     entry = chunk.sequence.seq_group.adapter
     return entry.placed if entry else None
+
+
+def _alternatives(scored: list[Sampling]) -> tuple[list[int], dict[int, tuple[int, ...]]]:
+    """Return how many of the likeliest tokens each row reports, and what some list instead."""
+    counts = [0 if how.logprob_token_ids else how.logprobs or 0 for how in scored]
+    listed = {row: how.logprob_token_ids for row, how in enumerate(scored) if how.logprob_token_ids}
+    return counts, listed
+
+
+def _prompt_alternatives(sampling: Sampling) -> int:
+    if sampling.prompt_top_logprobs is None:
+        return sampling.logprobs or 0
+    return sampling.prompt_top_logprobs
 
 
 def _positions(spans: list[Span]) -> tuple[list[int], list[int]]:

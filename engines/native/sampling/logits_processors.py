@@ -1,4 +1,4 @@
-"""Logits processors: penalties, logit bias, bad words, `min_tokens` and grammar masks.
+"""Logits processors: penalties, logit bias, bad words, `min_tokens`, and masks of allowed tokens.
 
 A batch's changes are gathered on the host and applied together. A batch with none costs nothing.
 """
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from engines.native.execution.transfer import as_words, upload
+from engines.native.sampling.allowed_tokens import AllowedTokens
 from engines.native.sampling.grammar_masks import GrammarMasks
 from engines.native.scheduling.sequence import Sequence
 from engines.protocol import Sampling
@@ -22,7 +23,8 @@ def _adjusts(sampling: Sampling) -> bool:
 
 
 def needs_processing(sampling: Sampling) -> bool:
-    return bool(sampling.guide or sampling.bad_words or sampling.min_tokens or _adjusts(sampling))
+    masked = sampling.guide or sampling.allowed_token_ids
+    return bool(masked or sampling.bad_words or sampling.min_tokens or _adjusts(sampling))
 
 
 class _History:
@@ -79,6 +81,7 @@ class LogitsProcessors:
     def __init__(self) -> None:
         self._histories: WeakKeyDictionary[Sequence, _History] = WeakKeyDictionary()
         self._masks = GrammarMasks()
+        self._allowed_tokens = AllowedTokens()
 
     def apply(self, logits: Tensor, sequences: list[Sequence]) -> dict[Sequence, str]:
         """Change `logits` in place. Return the sequences whose grammar failed, with the reason."""
@@ -90,6 +93,7 @@ class LogitsProcessors:
             if sequence.sampling.guide and not sequence.finished
         ]
         masks, errors = self._masks.fill([sequences[row] for row in constrained], vocab)
+        restricted: dict[int, Sequence] = {}
         for row, sequence in enumerate(sequences):
             if sequence.finished or not needs_processing(sequence.sampling):
                 continue
@@ -100,6 +104,12 @@ class LogitsProcessors:
             changes += history.changes
             tokens = history.banned(sequence, must_end=self._masks.must_end(sequence))
             banned.extend(token + row * vocab for token in tokens)
+            if sequence.sampling.allowed_token_ids:
+                restricted[row] = sequence
+        if restricted:
+            constrained, masks = self._allowed_tokens.restrict(
+                constrained, masks, restricted, vocab
+            )
         if places or banned or constrained:
             _change(
                 logits,

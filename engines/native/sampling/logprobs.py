@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from engines.native.execution.transfer import download
+from engines.native.execution.transfer import download, upload
 from engines.protocol import LOWEST_LOGPROB, Logprobs
 
 
@@ -24,9 +24,18 @@ class PendingLogprobs:
 
     values: Tensor  # [rows, 1 + alternatives]: the chosen token's, then the best
     ids: Tensor  # [rows, alternatives]
+    ranks: Tensor | None  # [rows]: the chosen token's, as whole floats
 
     @classmethod
-    def take(cls, logprobs: Tensor, chosen: Tensor, alternatives: int, unknown: Tensor) -> Self:
+    def take(
+        cls,
+        logprobs: Tensor,
+        chosen: Tensor,
+        alternatives: int,
+        unknown: Tensor,
+        *,
+        ranked: bool = False,
+    ) -> Self:
         """Start copying the chosen tokens' values and the best alternatives to the host.
 
         This overwrites `logprobs`, so that ids without a token are never among the alternatives.
@@ -35,12 +44,38 @@ class PendingLogprobs:
         logprobs.index_fill_(1, unknown, -torch.inf)
         best, ids = logprobs.topk(min(alternatives, logprobs.shape[1] - len(unknown)))
         values = torch.cat([own, best], dim=1).nan_to_num_(LOWEST_LOGPROB, neginf=LOWEST_LOGPROB)
-        return cls(download(values), download(ids))
+        # Comparing in place needs no second matrix, and float32 counts exactly up to 2**24.
+        ranks = download(logprobs.gt_(own).sum(dim=1) + 1) if ranked else None
+        return cls(download(values), download(ids), ranks)
 
     def read(self, alternatives: list[int]) -> list[Logprobs]:
         """Return each row's entry, with as many alternatives as that row asked for."""
-        rows = zip(self.values.tolist(), self.ids.tolist(), alternatives, strict=True)
+        ranks = [None] * len(alternatives) if self.ranks is None else self.ranks.int().tolist()
+        rows = zip(self.values.tolist(), self.ids.tolist(), alternatives, ranks, strict=True)
         return [
-            Logprobs(own, list(zip(ids[:count], best, strict=False)))
-            for (own, *best), ids, count in rows
+            Logprobs(own, list(zip(ids[:count], best, strict=False)), rank)
+            for (own, *best), ids, count, rank in rows
         ]
+
+
+@dataclass(frozen=True)
+class PendingListedLogprobs:
+    """The values of each request's `logprob_token_ids`, whose copy may not have finished."""
+
+    token_ids: dict[int, tuple[int, ...]]
+    """These are the listed ids, by row."""
+    values: Tensor  # one for each of those ids, row after row
+
+    @classmethod
+    def take(cls, logprobs: Tensor, token_ids: dict[int, tuple[int, ...]]) -> Self:
+        rows = [row for row, tokens in token_ids.items() for _ in tokens]
+        columns = [token for tokens in token_ids.values() for token in tokens]
+        values = logprobs[upload(logprobs.device, rows, columns)]
+        return cls(token_ids, download(values.nan_to_num_(LOWEST_LOGPROB, neginf=LOWEST_LOGPROB)))
+
+    def add_to(self, entries: list[Logprobs]) -> None:
+        """Make the listed tokens the alternatives of their rows' entries, best first."""
+        values = iter(self.values.tolist())
+        for row, tokens in self.token_ids.items():
+            top = sorted(((token, next(values)) for token in tokens), key=lambda pair: -pair[1])
+            entries[row] = Logprobs(entries[row].logprob, top)

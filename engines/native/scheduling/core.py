@@ -151,7 +151,8 @@ class EngineCore:
         request, sampling = command.request, command.request.sampling
         # A grammar ends its text with an end token, whether or not those are otherwise ignored.
         stops = sampling.stop_token_ids | self._eos if sampling.guide else sampling.stop_token_ids
-        owners = request.tenant, request.adapter.name if request.adapter else "", command.id
+        name = request.adapter.name if request.adapter else ""
+        owners = request.tenant, request.priority, name, command.id
         seq_group = SequenceGroup(command.id, request, self._clock(), stops, owners)
         self._seq_groups[command.id] = seq_group
         if request.adapter:
@@ -238,7 +239,7 @@ class EngineCore:
             seq_group.batch_size_sum += size
             if size > seq_group.max_batch_size:
                 seq_group.max_batch_size = size
-            _, name, _ = seq_group.owners
+            _, _, name, _ = seq_group.owners
             requests[name] = requests.get(name, 0) + 1
         return requests
 

@@ -4,11 +4,13 @@ Preemption throws work away, so there are only these reasons for it:
 
 - A sequence in decode needs its next page. Whoever holds most gives way.
 - A sequence would start, and others hold far more pages than its owners would then have.
+- A sequence is next to start, and its own tenant's less urgent requests hold pages.
 - It is a waiting sequence's turn. Turns are spaced out, so that they cost a bounded share of the
   engine's work.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import chain
 
 from engines.native.scheduling.kv_manager import KVManager
@@ -40,7 +42,7 @@ class PageLine:
         An ordinary admission leaves `spare` pages free, for the sequences that are still growing.
         """
         sequence = next(iter(seq_group.waiting))
-        fits = not self.queue and self._kv.allocate(sequence, batch, spare=spare)
+        fits = not self.queue and self._allocate(sequence, batch, spare)
         if fits or self._take_share(sequence, batch):
             return self._start(sequence)
         if self._take_first_turn(sequence, batch):
@@ -53,7 +55,7 @@ class PageLine:
         if (seq_group := self.queue.first()) is None:
             return None
         sequence = next(iter(seq_group.waiting))
-        fits = self._kv.allocate(sequence, batch, spare=spare)
+        fits = self._allocate(sequence, batch, spare)
         if fits or self._take_share(sequence, batch):
             self._start(sequence)
         elif self._take_turn(sequence, batch):
@@ -68,7 +70,8 @@ class PageLine:
         """Preempt until a sequence in decode has its next page, or has been preempted itself."""
         shares, seq_group = self._kv.shares, sequence.seq_group
         while sequence.page_table and not self._kv.make_writable(sequence, batch):
-            others = filter(_is_unprotected, shares.rivals(seq_group, lambda own: own + 1))
+            rivals = shares.rivals(seq_group, lambda own: own + 1)
+            others = filter(_is_unprotected, chain(shares.less_urgent(seq_group), rivals))
             own = reversed(shares.held_by(seq_group))
             scheduled = _scheduled(batch)
             self._evict(next(s for s in chain(others, own) if s not in scheduled), batch)
@@ -82,6 +85,13 @@ class PageLine:
         if not batch.chunks:  # An engine that has been idle has no turn left to make up for.
             self._next_newcomer = 0
 
+    def _allocate(self, sequence: Sequence, batch: ScheduledBatch, spare: int) -> bool:
+        """Give it free pages, or else those of its tenant's less urgent requests."""
+        less_urgent = partial(self._kv.shares.less_urgent, sequence.seq_group)
+        if self._kv.allocate(sequence, batch, spare=spare):
+            return True
+        return any(less_urgent()) and self._take(sequence, batch, less_urgent, spare)
+
     def _take_share(self, sequence: Sequence, batch: ScheduledBatch) -> bool:
         """Start it even ahead of the line, if a rival holds far more than its owners then would."""
         needed = self._kv.pool.needed(sequence.num_tokens)
@@ -89,14 +99,15 @@ class PageLine:
         def least(own: int) -> int:
             return FAR_MORE * (own + needed)
 
-        has_rival = any(self._kv.shares.rivals(sequence.seq_group, least))
-        return has_rival and self._take(sequence, batch, least)
+        rivals = partial(self._kv.shares.rivals, sequence.seq_group, least)
+        return any(rivals()) and self._take(sequence, batch, rivals)
 
     def _take_first_turn(self, sequence: Sequence, batch: ScheduledBatch) -> bool:
         """A request that has never run has its turn at once, unless another has just had one."""
         if sequence.seq_group.started is not None or self._sampled < self._next_newcomer:
             return False
-        if not self._take(sequence, batch, lambda own: own):
+        rivals = partial(self._kv.shares.rivals, sequence.seq_group, lambda own: own)
+        if not self._take(sequence, batch, rivals):
             return False
         self._next_newcomer = self._sampled + TURN_SPACING * sequence.num_tokens
         return True
@@ -105,20 +116,27 @@ class PageLine:
         """The first in line has its turn once the line has stood still for long enough."""
         if self._sampled - self._last_admission < TURN_SPACING * sequence.num_tokens:
             return False
-        if self._take(sequence, batch, lambda own: own):
+        shares = self._kv.shares
+        rivals = partial(shares.rivals, sequence.seq_group, lambda own: own, any_priority=True)
+        if self._take(sequence, batch, rivals):
             return True
-        if self._kv.shares.held_by(sequence.seq_group):
+        if shares.held_by(sequence.seq_group):
             # The request is running, and nobody holds more than it does, so it passes its turn on.
             self.queue.put(sequence.seq_group, sequence.num_tokens, served=sequence.num_tokens)
             self._last_admission = self._sampled
         return False
 
-    def _take(self, sequence: Sequence, batch: ScheduledBatch, least: Callable[[int], int]) -> bool:
+    def _take(
+        self,
+        sequence: Sequence,
+        batch: ScheduledBatch,
+        rivals: Callable[[], Iterator[Sequence]],
+        spare: int = 0,
+    ) -> bool:
         """Preempt its rivals until the sequence has its pages. Return False if they run out."""
-        while not self._kv.allocate(sequence, batch):
-            rivals = self._kv.shares.rivals(sequence.seq_group, least)
+        while not self._kv.allocate(sequence, batch, spare=spare):
             scheduled = _scheduled(batch)
-            victim = next((s for s in rivals if _is_unprotected(s) and s not in scheduled), None)
+            victim = next((s for s in rivals() if _is_unprotected(s) and s not in scheduled), None)
             if victim is None:
                 return False
             self._evict(victim, batch)

@@ -3,13 +3,17 @@
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
+from typing import cast
 
 from engines.native.scheduling.sequence import Sequence, SequenceGroup
+
+_PRIORITY_LEVEL = 1
+"""The place of the priority among a request's `owners`."""
 
 
 @dataclass(eq=False, slots=True)
 class _Flow:
-    """A tenant, an adapter or a request, or all of them together."""
+    """A tenant, one of its priorities, an adapter or a request, or all of them together."""
 
     pages: int = 0
     parts: dict[Hashable, "_Flow"] = field(default_factory=dict)
@@ -50,18 +54,30 @@ class PageShares:
             flow = flow.parts[key]
         return flow.sequences
 
-    def rivals(self, seq_group: SequenceGroup, least: Callable[[int], int]) -> Iterator[Sequence]:
+    def less_urgent(self, seq_group: SequenceGroup) -> Iterator[Sequence]:
+        """Yield the sequences of its tenant's less urgent requests, the least urgent first."""
+        request = seq_group.request
+        if tenant := self._root.parts.get(request.tenant):
+            later = [key for key in tenant.parts if cast(int, key) > request.priority]
+            for priority in sorted(cast(list[int], later), reverse=True):
+                yield from _richest_first([tenant.parts[priority]])
+
+    def rivals(
+        self, seq_group: SequenceGroup, least: Callable[[int], int], *, any_priority: bool = False
+    ) -> Iterator[Sequence]:
         """Yield the sequences of those who hold more pages than the request's owners do.
 
         First come the other tenants, then its tenant's other adapters, then its adapter's other
         requests. `least` is given the pages of its own flow, and says how many a rival must have.
+        Its tenant's requests of another priority are rivals only with `any_priority`.
         """
         flow = self._root
-        for key in seq_group.owners:
+        for level, key in enumerate(seq_group.owners):
             own = flow.parts.get(key)
-            threshold = least(own.pages if own else 0)
-            rivals = [p for p in flow.parts.values() if p.pages >= threshold and p is not own]
-            yield from _richest_first(rivals)
+            if any_priority or level != _PRIORITY_LEVEL:
+                threshold = least(own.pages if own else 0)
+                rivals = [p for p in flow.parts.values() if p.pages >= threshold and p is not own]
+                yield from _richest_first(rivals)
             if own is None:
                 return
             flow = own

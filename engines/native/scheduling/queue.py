@@ -4,13 +4,18 @@ This is weighted fair queueing at each of those levels. A *flow* is one tenant, 
 Imagine that all the flows of a level got tokens at the same rate: the queue serves the prompt that
 would then be finished first. So a short prompt overtakes long ones, a flow that has had more than
 its share waits, and prompts of one length run in turn, which is quicker than side by side.
+
+Between a tenant and its adapters is one more level, its priorities, which are served in order.
 """
 
 import itertools
 from bisect import bisect_left, insort
+from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import cast
 
+from engines.native.scheduling.priority import URGENT_LEAD
 from engines.native.scheduling.sequence import SequenceGroup
 
 _Ranked = tuple[int, int, "_Flow"]
@@ -38,6 +43,10 @@ class _Flow:
     def mean_served(self) -> int:
         return self.parts_served // max(len(self.parts), 1)
 
+    def first(self) -> "_Flow | None":
+        """Return the part that is served next, if any waits."""
+        return self.waiting[0][2] if self.waiting else None
+
     def update(self, part: "_Flow", served: int, tokens: int, group: SequenceGroup | None) -> None:
         """Charge a part for `served` more tokens, and note what it wants next."""
         ranking, rank = self._rank(part)
@@ -51,8 +60,8 @@ class _Flow:
             self.parts_served -= idle.served
             del self.parts[idle.key]
 
-    def join(self, key: Hashable, arrival: int) -> "_Flow":
-        part = _Flow(key, arrival, self.mean_served)
+    def join(self, key: Hashable, arrival: int, kind: "type[_Flow]") -> "_Flow":
+        part = kind(key, arrival, self.mean_served)
         self.parts[key] = part
         self.parts_served += part.served
         insort(*self._rank(part))
@@ -61,6 +70,50 @@ class _Flow:
     def _rank(self, part: "_Flow") -> tuple[list[_Ranked], _Ranked]:
         ranking = self.waiting if part.tokens else self.ahead
         return ranking, (part.served + part.tokens, part.arrival, part)
+
+
+@dataclass(eq=False, slots=True)
+class _Tenant(_Flow):
+    """Its parts are the priorities that wait. They are in the order of their turns."""
+
+    parts: OrderedDict[Hashable, _Flow] = field(default_factory=OrderedDict)
+    priorities: list[int] = field(default_factory=list)
+    """The keys of `parts`, sorted."""
+    lead: int = 0
+    """The tokens that the most urgent have had while others waited. Those earn the others turns."""
+
+    def first(self) -> _Flow | None:
+        if not self.parts:
+            return None
+        in_turn = next(iter(self.parts.values()))
+        return in_turn if self._is_owed(in_turn) else self.parts[self.priorities[0]]
+
+    def update(self, part: _Flow, served: int, tokens: int, group: SequenceGroup | None) -> None:
+        part.tokens, part.seq_group = tokens, group
+        is_most_urgent = part.key == self.priorities[0]
+        if is_most_urgent:
+            self.lead += served
+        else:
+            self.lead = max(0, self.lead - URGENT_LEAD * served)
+        if not tokens:
+            del self.parts[part.key]
+            del self.priorities[bisect_left(self.priorities, cast(int, part.key))]
+        elif served and (is_most_urgent or not self._is_owed(part)):
+            self.parts.move_to_end(part.key)
+        if len(self.parts) <= 1:
+            self.lead = 0
+
+    def join(self, key: Hashable, arrival: int, kind: type[_Flow]) -> _Flow:
+        self.parts[key] = kind(key, arrival, 0)
+        insort(self.priorities, cast(int, key))
+        return self.parts[key]
+
+    def _is_owed(self, part: _Flow) -> bool:
+        return self.lead >= URGENT_LEAD * part.tokens
+
+
+_LEVELS = (_Tenant, _Flow, _Flow, _Flow)
+"""The kind of flow for each of a request's `owners`."""
 
 
 class WaitQueue:
@@ -78,7 +131,8 @@ class WaitQueue:
         return seq_group in self._members
 
     def first(self) -> SequenceGroup | None:
-        return self._root.waiting[0][2].seq_group if self._root.waiting else None
+        tenant = self._root.first()
+        return tenant.seq_group if tenant else None
 
     def put(self, seq_group: SequenceGroup, tokens: int, *, served: int = 0) -> None:
         """Say how many tokens the request's next prompt needs, and how many it has just had.
@@ -92,14 +146,14 @@ class WaitQueue:
         else:
             return
         flows = [self._root]
-        for key in seq_group.owners:
-            flows.append(flows[-1].parts.get(key) or flows[-1].join(key, next(self._arrivals)))
+        for key, kind in zip(seq_group.owners, _LEVELS, strict=True):
+            parent = flows[-1]
+            flows.append(parent.parts.get(key) or parent.join(key, next(self._arrivals), kind))
         group = seq_group if tokens else None
         for parent, part in reversed(list(itertools.pairwise(flows))):
             parent.update(part, served, tokens, group)
             tokens, group = 0, None
-            if parent.waiting:
-                _, _, first = parent.waiting[0]
+            if first := parent.first():
                 tokens, group = first.tokens, first.seq_group
 
     def discard(self, seq_group: SequenceGroup) -> None:

@@ -2,19 +2,24 @@
 
 Each row is one token, so a plain round robin at each level gives equal shares. A sequence that
 gets no row is paused: it keeps its pages, and loses nothing but the pass.
+
+Between a tenant and its adapters is one more level, its priorities, which are served in order.
 """
 
+from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from itertools import islice
+from typing import cast
 
+from engines.native.scheduling.priority import URGENT_LEAD
 from engines.native.scheduling.sequence import Sequence, SequenceGroup
 
 
 @dataclass(eq=False, slots=True)
 class _Flow:
-    """A tenant, an adapter or a request, or all of them together."""
+    """A tenant, one of its priorities, an adapter or a request, or all of them together."""
 
     key: Hashable
     sequences: dict[Sequence, None] = field(default_factory=dict)
@@ -41,6 +46,12 @@ class _Flow:
             wanting = [part for part in wanting if rows[part] < len(part.sequences)]
         return [sequence for part, share in rows.items() for sequence in part.take(share)]
 
+    def add_part(self, part: "_Flow") -> None:
+        self.parts[part.key] = part
+
+    def remove_part(self, key: Hashable) -> None:
+        del self.parts[key]
+
     def _take_one(self) -> Sequence:
         flow = self
         while parts := flow.parts:
@@ -49,11 +60,52 @@ class _Flow:
         return next(iter(flow.sequences))
 
 
+@dataclass(eq=False, slots=True)
+class _Tenant(_Flow):
+    """Its parts are its priorities."""
+
+    priorities: list[int] = field(default_factory=list)
+    """The keys of `parts`, sorted."""
+    lead: int = 0
+    """In this many passes in a row, its rows have gone to the most urgent."""
+
+    def take(self, count: int) -> list[Sequence]:
+        if not count:
+            return []
+        self.lead = self.lead + 1 if len(self.priorities) > 1 else 0
+        if self.lead > URGENT_LEAD:
+            self.lead = 0
+            return _Flow.take(self, count)
+        rows: list[Sequence] = []
+        for priority in self.priorities:
+            rows += self.parts[priority].take(count - len(rows))
+            if len(rows) == count:
+                break
+        return rows
+
+    def add_part(self, part: _Flow) -> None:
+        self.parts[part.key] = part
+        insort(self.priorities, cast(int, part.key))
+
+    def remove_part(self, key: Hashable) -> None:
+        del self.parts[key]
+        del self.priorities[bisect_left(self.priorities, cast(int, key))]
+
+
+class _Root(_Flow):
+    """Its parts are the tenants."""
+
+    def _take_one(self) -> Sequence:
+        key, tenant = next(iter(self.parts.items()))
+        self.parts.move_to_end(key)
+        return tenant.take(1)[0]
+
+
 class RoundRobin:
     """The sequences in decode. Choosing rows costs in proportion to the rows chosen."""
 
     def __init__(self) -> None:
-        self._root = _Flow(None)
+        self._root: _Flow = _Root(None)
 
     def __len__(self) -> int:
         return len(self._root.sequences)
@@ -75,7 +127,7 @@ class RoundRobin:
         flow.sequences[sequence] = None
         for key in sequence.seq_group.owners:
             if key not in flow.parts:
-                flow.parts[key] = _Flow(key)
+                flow.add_part(_Tenant(key) if flow is self._root else _Flow(key))
             flow = flow.parts[key]
             flow.sequences[sequence] = None
 
@@ -88,4 +140,4 @@ class RoundRobin:
             parent, flow = flow, flow.parts[key]
             del flow.sequences[sequence]
             if not flow.sequences:
-                del parent.parts[key]
+                parent.remove_part(key)

@@ -22,8 +22,11 @@ class SequenceGroup:
     request: Request
     arrived: float
     stop_token_ids: frozenset[int]
-    owners: tuple[str, str, int]
-    """Its tenant, its adapter's name and its id. The engine is shared at each of these levels."""
+    owners: tuple[str, int, str, int]
+    """Its tenant, its priority, its adapter's name and its id.
+
+    A tenant's priorities are served in order. The engine is shared equally at the other levels.
+    """
     adapter: CachedAdapter | None = None
     adapter_order: int = -1
     """The place of its adapter's rows in a batch."""

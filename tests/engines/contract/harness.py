@@ -7,7 +7,14 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from engines.protocol import EngineConfig, InvalidRequestError, Request, Sampling, Summary
+from engines.protocol import (
+    OPT_IN_FEATURES,
+    EngineConfig,
+    InvalidRequestError,
+    Request,
+    Sampling,
+    Summary,
+)
 from tests.engines.trtllm import standin
 
 EOS = 2
@@ -47,8 +54,10 @@ class Harness:
     def needs(self, feature):
         if feature in self.engine.info.unsupported:
             pytest.skip(self.engine.info.unsupported[feature])
+        if feature in OPT_IN_FEATURES - self.engine.info.opted_in:
+            pytest.skip(f"the engine has not opted in to {feature}")
 
-    def submit(self, *prompts, adapter=None, seeds=(1,), cache_salt=None, **sampling):
+    def submit(self, *prompts, adapter=None, seeds=(1,), cache_salt=None, priority=0, **sampling):
         """Greedy, for eight tokens and with no stop token, unless told otherwise."""
         request = Request(
             prompts=prompts or (PROMPT,),
@@ -56,6 +65,7 @@ class Harness:
             sampling=Sampling(**{"max_tokens": 8, "temperature": 0.0} | sampling),
             adapter=adapter,
             cache_salt=cache_salt,
+            priority=priority,
         )
         return self.engine.generate(request)
 

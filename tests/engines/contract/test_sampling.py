@@ -4,7 +4,7 @@ import pytest
 import torch
 from tokenizers import Tokenizer
 
-from engines.protocol import Guide, InvalidRequestError
+from engines.protocol import OPT_IN_FEATURES, Guide, InvalidRequestError
 from tests.engines.contract.harness import EOS, PROMPT, collect
 
 LONG = [3 + 7 * i % 300 for i in range(200)]
@@ -113,6 +113,7 @@ async def test_penalties_follow_their_formulas(engine, oracle, presence, frequen
         {"temperature": 0.5},
         {"presence_penalty": -2.0},
         {"logit_bias": {77: 5.0}},
+        {"allowed_token_ids": (7, 77)},
     ],
     ids=str,
 )
@@ -140,6 +141,54 @@ async def test_a_prompt_is_scored_or_the_feature_is_declared_unsupported(engine,
         reported = [entry.logprob for entry in answer.choices[0].prompt_logprobs]
         expected = oracle().logprobs(PROMPT[:1], PROMPT[1:])
         assert reported == pytest.approx(expected, abs=engine.tolerance)
+
+
+async def test_each_opt_in_feature_is_listed_or_has_a_reason(engine):
+    info = engine.engine.info
+    assert OPT_IN_FEATURES - info.opted_in == OPT_IN_FEATURES & info.unsupported.keys()
+
+
+async def test_only_allowed_tokens_are_sampled_and_only_in_their_own_request(engine, oracle):
+    engine.needs("allowed_token_ids")
+    allowed = [0, 63, 64, 200, 319]
+    restricted, plain = engine.submit(allowed_token_ids=tuple(allowed)), engine.submit()
+    tokens = (await collect(restricted)).tokens
+    rows = oracle().distributions(PROMPT + tokens)[len(PROMPT) - 1 : -1, allowed]
+    chosen = rows[range(8), [allowed.index(token) for token in tokens]]
+    assert (rows.max(-1).values - chosen).max() <= engine.tolerance
+    engine.check_greedy(oracle(), PROMPT, (await collect(plain)).choices[0])
+    hot = await engine.ask(allowed_token_ids=(5, 6), temperature=2.0, seeds=range(4))
+    assert {token for choice in hot.choices for token in choice.tokens} == {5, 6}
+
+
+async def test_biases_and_bans_apply_among_the_allowed_tokens(engine):
+    engine.needs("allowed_token_ids")
+    biased = {"allowed_token_ids": (5, 6, 7), "logit_bias": {9: 100.0, 5: 90.0, 6: 60.0}}
+    assert (await engine.ask(bad_words=((5,),), **biased)).tokens == [6] * 8
+    with pytest.raises(InvalidRequestError, match="ban"):
+        await engine.ask(allowed_token_ids=(5,), bad_words=((5,),))
+
+
+async def test_listed_tokens_are_the_alternatives_or_are_refused(engine, oracle):
+    answer = await engine.ask_or_refused(logprobs=3, logprob_token_ids=(300, 4, 77))
+    assert (answer is None) == ("logprob_token_ids" in engine.engine.info.unsupported)
+    if answer:
+        rows = oracle().distributions(PROMPT + answer.tokens)[len(PROMPT) - 1 : -1]
+        for row, entry in zip(rows, answer.choices[0].logprobs, strict=True):
+            expected = {token: row[token].item() for token in (300, 4, 77)}
+            assert dict(entry.top) == pytest.approx(expected, abs=engine.tolerance)
+
+
+async def test_a_prompt_is_ranked_or_the_feature_is_declared_unsupported(engine, oracle):
+    answer = await engine.ask_or_refused(max_tokens=1, prompt_logprobs=True, prompt_top_logprobs=2)
+    assert (answer is None) == ("prompt_top_logprobs" in engine.engine.info.unsupported)
+    if answer:
+        rows, entries = oracle().distributions(PROMPT)[:-1], answer.choices[0].prompt_logprobs
+        for row, token, entry in zip(rows, PROMPT[1:], entries, strict=True):
+            margins = row - row[token]
+            assert (margins > engine.tolerance).sum() < entry.rank
+            assert entry.rank <= (margins >= -engine.tolerance).sum()
+            assert len(entry.top) == 2
 
 
 SCHEMA = {

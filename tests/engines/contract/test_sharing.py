@@ -106,6 +106,20 @@ async def test_a_newcomer_starts_beside_as_many_long_streams_as_there_are_places
             await stream.goes_on()
 
 
+async def test_an_urgent_request_takes_the_places_of_a_less_urgent_one(shared):
+    shared.needs("priority")
+    large = shared.submit(seeds=range(4), max_tokens=ENDLESS, priority=1)
+    async with streaming(large) as [stream]:
+        urgent = shared.submit(seeds=range(4), max_tokens=ENDLESS)
+        async with streaming(urgent) as [ahead]:
+            await until(lambda: len(ahead.choices) == 4)
+            before, start = stream.length, ahead.length
+            await until(lambda: ahead.length > start + 200)
+            # With equal shares, both would have had as many tokens.
+            assert stream.length - before < (ahead.length - start) / 4
+        await stream.goes_on()
+
+
 @pytest.mark.parametrize(
     "sampling", [{"frequency_penalty": 0.5}, {"temperature": 1.0}], ids=["greedy", "sampled"]
 )

@@ -13,10 +13,11 @@ class Engine:
         self.places = Places(count, kv_tokens)
         self.claims = []
 
-    def ask(self, owner, choices=1, kv_tokens=1, cost=0, new=True):
+    def ask(self, owner, choices=1, kv_tokens=1, cost=0, **options):
         """`owner` has one letter each for the tenant, the adapter and the request."""
         claims = [
-            self.places.claim(tuple(owner), Work(cost), kv_tokens, new=new) for _ in range(choices)
+            self.places.claim(tuple(owner), Work(cost), kv_tokens, **options)
+            for _ in range(choices)
         ]
         self.claims += claims
         return claims
@@ -137,3 +138,14 @@ async def test_everyone_gets_a_turn_among_endless_streams(make_engine, clock, se
                 own.remove(paused)
                 own += engine.ask(owner, kv_tokens=paused.kv_tokens, new=False)
     assert served == owners
+
+
+async def test_priority_orders_a_tenants_own_places_and_wins_none_from_others(make_engine, clock):
+    engine = make_engine(8)
+    late, usual = engine.ask("ta1", 2, priority=5), engine.ask("ta2", 6)
+    urgent = engine.ask("tb3", 1, priority=-1)
+    await clock.advance()
+    assert list(map(running, [late, usual, urgent])) == [1, 6, 1]
+    flood, other = engine.ask("tb4", 50, priority=-1), engine.ask("ua5", 50, priority=9)
+    await clock.advance()
+    assert list(map(running, [late + usual, urgent + flood, other])) == [0, 4, 4]

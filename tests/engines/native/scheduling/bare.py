@@ -214,7 +214,9 @@ class Bare:
             scheduler, self.adapters, runner, None, (), lambda: self.now, lambda: None
         )
 
-    def submit(self, *prompts, adapter=None, n=1, cache_salt=None, tenant="", **sampling):
+    def submit(
+        self, *prompts, adapter=None, n=1, cache_salt=None, tenant="", priority=0, **sampling
+    ):
         key = next(self.ids)
         request = Request(
             prompts=prompts or ([1, 2, 3],),
@@ -223,6 +225,7 @@ class Bare:
             adapter=adapter,
             cache_salt=cache_salt,
             tenant=tenant,
+            priority=priority,
         )
         self.replies[key] = Reply(request)
         self.core.handle(Submit(key, request))

@@ -236,6 +236,7 @@ def lines_run(work):
 WAITS = {
     "for a row": ({}, lambda index: {}),
     "for a row, on many adapters": ({}, lambda index: {"adapter": ref(f"a{index % 500}")}),
+    "for a row, at many priorities": ({}, lambda index: {"priority": index}),
     "for pages": ({"pages": 64 * 190}, lambda index: {}),
     "for a place on the device": ({"loras": 1}, lambda index: {"adapter": ref(f"a{index % 500}")}),
     "for room on the host": ({"host": 1}, lambda index: {"adapter": ref(f"a{index % 500}")}),

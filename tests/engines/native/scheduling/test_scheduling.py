@@ -41,6 +41,7 @@ class Traffic(RuleBasedStateMachine):
         stop_token_ids=st.frozensets(st.integers(0, 6), max_size=1),
         prompt_logprobs=st.booleans(),
         tenant=st.sampled_from("xy"),
+        priority=st.sampled_from([0, 0, -1, 1]),
     )
     def submit(self, prompts, **options):
         self.engine.submit(*prompts, **options)
