@@ -6,6 +6,7 @@ import secrets
 import time
 from functools import cache
 
+from app.api.prompt_logprobs import prompt_logprobs
 from app.api.schemas.base import Json
 from app.api.schemas.sampling import SamplingBody
 from app.generation.job import ChoiceDelta
@@ -72,11 +73,21 @@ class Envelope:
             "index": delta.index,
             "logprobs": None,
             "finish_reason": delta.finish_reason,
+            "stop_reason": delta.stop_reason,
             "seed": run.seeds[delta.index],
         }
         if self._token_ids:
             choice["token_ids"] = delta.tokens
         return choice
+
+    def prompt_logprobs(self, run: Run, delta: ChoiceDelta) -> Json:
+        """Return the field `prompt_logprobs` if it is asked for. `delta` is a choice's first."""
+        alternatives = self._body.prompt_logprobs
+        if alternatives is None:
+            return {}
+        prompt = run.job.prompts[run.prompt_index(delta.index)]
+        entries = prompt_logprobs(self._tokenizer, prompt, delta.prompt_logprobs, alternatives)
+        return {"prompt_logprobs": entries}
 
     def token_label(self, token: int) -> str:
         if self._body.return_tokens_as_token_ids:

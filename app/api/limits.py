@@ -1,6 +1,6 @@
 """These are the limits on a request. Each is far above real use; docs/api.md lists them.
 
-Two more are in `app.generation`: a text's characters, and log-probability entries.
+More are in `app.generation`: a text's characters, log-probability entries, and GBNF's size.
 """
 
 HEADER_BYTES = 128 * 2**10
@@ -28,8 +28,7 @@ CHOICES_PER_PROMPT = 128
 CHOICES = 1024
 """This limits the number of prompts times `n`, or times `best_of`."""
 TOP_LOGPROBS = 20
-ECHOED_ENTRIES = 4_000_000
-"""This limits the echoed prompt tokens of all choices, with their alternatives counted too."""
+LOGPROB_TOKEN_IDS = 128
 
 STOP_STRINGS = 64
 STOP_TOKEN_IDS = 256
@@ -37,11 +36,12 @@ BAD_WORDS = 256
 WORD_CHARS = 1024
 """This limits the length of a stop string, a bad word or a name."""
 BIASED_TOKENS = 4096
+ALLOWED_TOKEN_IDS = 2**18
 
 MESSAGES = 8192
 TOOLS = 128
 SCHEMA_BYTES = 256 * 2**10
-"""This limits the size of a `response_format` schema, and of all tools together."""
+"""This limits the size of a schema, regex, grammar or list of choices, and of all tools."""
 TOKENIZE_TOKENS = 2**18
 """/tokenize and /detokenize take this many tokens, or the model's context if that is longer."""
 

@@ -23,6 +23,7 @@ class Choice:
         )
         self._stops = StopStrings(job.stop, keep=job.keep_stop) if job.stop else None
         self._silent = frozenset() if job.keep_stop else request.sampling.stop_token_ids
+        self._stop_reasons = job.stop_reasons
         self._min_tokens = request.sampling.min_tokens
         self._tokens = 0
         self._chars = 0
@@ -55,6 +56,10 @@ class Choice:
             self.finished, pending.finish_reason = True, finish_reason
             if stops:
                 pending.text += stops.flush()
+            if stops and stops.stopped:
+                pending.stop_reason = stops.stopped
+            elif finish_reason == "stop" and count and delta.tokens[-1] in self._stop_reasons:
+                pending.stop_reason = delta.tokens[-1]
         return count
 
     def take(self) -> ChoiceDelta:

@@ -43,7 +43,8 @@ class StopStrings:
     """This filter holds text back until it can no longer be the start of a stop string."""
 
     def __init__(self, stops: Sequence[str], *, keep: bool = False) -> None:
-        self.stopped = False
+        self.stopped: str | None = None
+        """This is the stop string that has been found."""
         self._stops = stops
         self._initials = {stop[0] for stop in stops}
         self._keep = keep
@@ -64,7 +65,7 @@ class StopStrings:
             if spans:
                 # The match that ends first wins, so the cut does not depend on token boundaries.
                 end, start = min(spans)
-                self.stopped, self._held = True, ""
+                self.stopped, self._held = text[start:end], ""
                 return text[: end if self._keep else start]
         cut = self._first_open_match(text)
         self._held = text[cut:]

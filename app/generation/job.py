@@ -35,6 +35,8 @@ class GenerationJob:
     """These tokens add no text."""
     continues_prompt: bool = True
     """This is false for a chat reply, which is decoded as a text of its own."""
+    stop_reasons: frozenset[int] = frozenset()
+    """These stop tokens are the request's own. The model's end tokens are no `stop_reason`."""
 
     def submitted(self) -> "GenerationJob":
         """Return the job without the request's lists of tokens, which only the engine needs."""
@@ -54,3 +56,5 @@ class ChoiceDelta(Struct):
     logprobs: Sequence[Logprobs] = ()
     prompt_logprobs: Sequence[Logprobs] = ()
     finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None
+    """This is the stop string or stop token of the request that ended the choice."""

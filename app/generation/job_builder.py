@@ -1,18 +1,20 @@
 """This module builds a job from a request's parameters, and refuses what the engine cannot do."""
 
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
 
 from adapters.identity import AdapterRef
 from app.errors import ApiError
 from app.generation import prompts
+from app.generation.features import check_features
 from app.generation.job import GenerationJob
-from app.generation.logprob_limit import check_entries
+from app.generation.logprob_limit import check_entries, check_prompt_entries
 from app.generation.params import SamplingParams
 from app.generation.seeds import choice_seeds
 from app.generation.tokenizer import Tokenizer
-from engines.protocol import EngineInfo, Feature, Grammar, Request, Sampling
+from app.generation.truncation import Truncation, encode_whole
+from engines.protocol import EngineInfo, Grammar, Request, Sampling
 
 _MIN_TEMPERATURE = 1e-5
 """Sampling is greedy below this temperature, because dividing by it could overflow."""
@@ -23,7 +25,8 @@ _INLINE_TOKENS = 16384
 def is_long(params: SamplingParams, given: Sequence[prompts.Prompt]) -> bool:
     """Return whether building the job could take over a millisecond, and so needs a thread."""
     chars = sum(len(text) + 32 for text in (*given, *params.bad_words) if isinstance(text, str))
-    return chars > _INLINE_CHARS or sum(map(len, given)) > _INLINE_TOKENS
+    tokens = sum(map(len, given)) + len(params.allowed_token_ids)
+    return chars > _INLINE_CHARS or tokens > _INLINE_TOKENS
 
 
 def tokenize(
@@ -34,13 +37,26 @@ def tokenize(
     *,
     add_special_tokens: bool,
     param: str,
+    truncation: Truncation | None = None,
 ) -> list[int]:
     """Return the prompt's token ids, checked against the vocabulary and the context length.
 
     The context must have room for `max_tokens` after the prompt.
     """
-    if isinstance(prompt, str):
-        limit = info.max_model_len
+    limit = info.max_model_len
+    if truncation:
+        length = truncation.length(limit, max_tokens)
+        if isinstance(prompt, str):
+            whole = encode_whole(
+                tokenizer,
+                prompt,
+                add_special_tokens=add_special_tokens,
+                max_model_len=limit,
+                param=param,
+            )
+            prompt = prompts.or_bos(tokenizer, whole, param)
+        prompt = truncation.cut(prompt, length)
+    elif isinstance(prompt, str):
         tokens = prompts.encode(
             tokenizer, prompt, add_special_tokens=add_special_tokens, limit=limit
         )
@@ -54,7 +70,7 @@ def tokenize(
                 code="context_length_exceeded",
             )
         prompt = prompts.or_bos(tokenizer, tokens, param)
-    prompts.check_fits(len(prompt), max_tokens, info.max_model_len, param)
+    prompts.check_fits(len(prompt), max_tokens, limit, param)
     prompts.check_token_ids(prompt, info.vocab_size, param)
     return list(map(_token_ids(info.vocab_size).__getitem__, prompt))
 
@@ -84,13 +100,22 @@ def build_job(
 ) -> GenerationJob:
     """Build the job for these tokenized prompts.
 
+    `prompt_logprobs` scores the prompt for `echo`, with `logprobs` alternatives.
     `end_token` is an extra end-of-sequence token, such as the one that an adapter was trained with.
     """
     _check_lengths(params, max_tokens, grammar)
+    prompt_top_logprobs = _prompt_top_logprobs(params, logprobs if prompt_logprobs else None)
+    if params.prompt_logprobs is not None:
+        check_prompt_entries(sum(map(len, tokens)), params.prompt_logprobs, "prompt_logprobs")
+    if params.logprob_token_ids:
+        _check_logprob_token_ids(params, logprobs, info.vocab_size)
+        logprobs = len(params.logprob_token_ids)
     # An open-ended reply mostly ends long before the context does. `Run` counts it as it grows.
     length = params.min_tokens if params.open_ended and not params.ignore_eos else max_tokens
     check_entries(len(tokens) * choices * length, logprobs, params.logprobs_field)
     prompts.check_token_ids(params.stop_token_ids, info.vocab_size, "stop_token_ids")
+    _check_can_be_sampled(params.logit_bias, tokenizer, info.vocab_size, "logit_bias")
+    _check_can_be_sampled(params.allowed_token_ids, tokenizer, info.vocab_size, "allowed_token_ids")
     own_ends = [end_token] if end_token is not None and end_token < info.vocab_size else []
     ends = () if params.ignore_eos else (*tokenizer.eos_token_ids, *own_ends)
     # The likeliest token has at least 1 / vocab_size of the mass, so a smaller top_p is greedy.
@@ -108,22 +133,18 @@ def build_job(
         presence_penalty=params.presence_penalty,
         frequency_penalty=params.frequency_penalty,
         repetition_penalty=params.repetition_penalty,
-        logit_bias=_logit_bias(params, tokenizer, info.vocab_size),
+        logit_bias={token: bias for token, bias in params.logit_bias.items() if bias},
         bad_words=_bad_words(params, tokenizer, info.vocab_size),
         stop_token_ids=frozenset((*ends, *params.stop_token_ids)),
         min_tokens=params.min_tokens,
         logprobs=logprobs,
-        prompt_logprobs=prompt_logprobs,
+        prompt_logprobs=prompt_logprobs or params.prompt_logprobs is not None,
         guide=grammar,
+        allowed_token_ids=params.allowed_token_ids,
+        logprob_token_ids=params.logprob_token_ids,
+        prompt_top_logprobs=prompt_top_logprobs,
     )
-    if info.unsupported:
-        for feature, param in _features(params, sampling):
-            if reason := info.unsupported.get(feature):
-                raise ApiError(
-                    f"`{param}` is not supported by the engine ({info.name}): {reason}",
-                    param=param,
-                    code="unsupported_parameter",
-                )
+    check_features(info, params, sampling)
     request = Request(
         prompts=tuple(tokens),
         seeds=choice_seeds(params.seed, choices),
@@ -131,11 +152,13 @@ def build_job(
         adapter=adapter,
         cache_salt=params.cache_salt or None,
         lazy_logprobs=True,
+        priority=params.priority,
     )
     return GenerationJob(
         request,
         [array("i", prompt) for prompt in tokens],
         stop=params.stop,
+        stop_reasons=frozenset(params.stop_token_ids).difference(ends),
         keep_stop=params.include_stop_str_in_output,
         hidden=tokenizer.special_ids if params.skip_special_tokens else frozenset(),
     )
@@ -158,18 +181,38 @@ def _check_lengths(params: SamplingParams, max_tokens: int, grammar: Grammar | N
         )
 
 
-def _logit_bias(params: SamplingParams, tokenizer: Tokenizer, vocab_size: int) -> dict[int, float]:
-    biases = params.logit_bias
-    prompts.check_token_ids(biases, vocab_size, "logit_bias")
-    for token in biases:
+def _prompt_top_logprobs(params: SamplingParams, echoed: int | None) -> int | None:
+    """Return how many alternatives a prompt token needs, if not as many as a sampled token.
+
+    `echo` shows `echoed` of them, which are the likeliest even with `logprob_token_ids`.
+    """
+    if params.prompt_logprobs is not None:
+        return max(params.prompt_logprobs, echoed or 0)
+    return echoed if params.logprob_token_ids else None
+
+
+def _check_logprob_token_ids(params: SamplingParams, logprobs: int | None, vocab_size: int) -> None:
+    prompts.check_token_ids(params.logprob_token_ids, vocab_size, "logprob_token_ids")
+    if logprobs is None:
+        raise ApiError(
+            f"`logprob_token_ids` needs `{params.logprobs_field}`. Set that too.",
+            param="logprob_token_ids",
+            code="invalid_value",
+        )
+
+
+def _check_can_be_sampled(
+    tokens: Collection[int], tokenizer: Tokenizer, vocab_size: int, param: str
+) -> None:
+    prompts.check_token_ids(tokens, vocab_size, param)
+    for token in tokens:
         if not tokenizer.knows(token):
             raise ApiError(
-                f"`logit_bias` has the token id {token}, which is outside the tokenizer's "
+                f"`{param}` has the token id {token}, which is outside the tokenizer's "
                 "vocabulary and is never sampled. Remove it.",
-                param="logit_bias",
+                param=param,
                 code="invalid_value",
             )
-    return {token: bias for token, bias in biases.items() if bias}
 
 
 def _bad_words(
@@ -186,22 +229,3 @@ def _bad_words(
     singles = {ids[0] for ids in banned if len(ids) == 1}
     needed = [ids for ids in banned if len(ids) == 1 or (ids and ids[-1] not in singles)]
     return tuple(dict.fromkeys(ids for ids in needed if max(ids) < vocab_size))
-
-
-def _features(params: SamplingParams, sampling: Sampling) -> Iterator[tuple[Feature, str]]:
-    """Yield each engine feature that the request needs, with the field that asks for it."""
-    needs: list[tuple[Feature, str, object]] = [
-        ("seed", "seed", params.seed is not None and sampling.temperature),
-        ("penalties", "presence_penalty", sampling.presence_penalty),
-        ("penalties", "frequency_penalty", sampling.frequency_penalty),
-        ("penalties", "repetition_penalty", sampling.repetition_penalty != 1),
-        ("min_p", "min_p", sampling.min_p),
-        ("min_tokens", "min_tokens", sampling.min_tokens),
-        ("logit_bias", "logit_bias", sampling.logit_bias),
-        ("bad_words", "bad_words", sampling.bad_words),
-        ("prompt_logprobs", "echo", sampling.prompt_logprobs),
-        ("top_logprobs", "logprobs", sampling.logprobs),
-        ("guide", params.grammar_field, sampling.guide),
-        ("cache_salt", "cache_salt", params.cache_salt),
-    ]
-    return ((feature, param) for feature, param, used in needs if used)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from app.generation.truncation import Truncation
 from engines.protocol import Grammar
 
 
@@ -27,6 +28,12 @@ class SamplingParams:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     skip_special_tokens: bool = True
     cache_salt: str | None = None
+    allowed_token_ids: tuple[int, ...] = ()
+    logprob_token_ids: tuple[int, ...] = ()
+    prompt_logprobs: int | None = None
+    priority: int = 0
+    truncation: Truncation | None = None
+    """This holds `truncate_prompt_tokens` and `truncation_side`. A route gives it to `tokenize`."""
     grammar: Grammar | None = None
     """The client's constraint on the answer. A route may embed it in the grammar of a reply."""
     grammar_field: str = "response_format"

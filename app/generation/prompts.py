@@ -95,11 +95,16 @@ def echo(
     *,
     add_special_tokens: bool,
 ) -> Echo:
-    """Return a prompt's echo. A text stays as it was sent, even if the tokenizer normalises it."""
+    """Return a prompt's echo. A text stays as it was sent, even if the tokenizer normalises it.
+
+    A text keeps the special tokens that it spells out, so token ids keep theirs too.
+    """
     if isinstance(prompt, str):
         offsets = tokenizer.offsets(prompt, add_special_tokens=add_special_tokens)
         if offsets:
             return Echo(prompt, offsets)
+    else:
+        hidden = frozenset()
     texts = list(map(Detokenizer(tokenizer, hidden).push, tokens))
     offsets = list(accumulate(map(len, texts[:-1]), initial=0))
     return Echo(prompt if isinstance(prompt, str) else "".join(texts), offsets)

@@ -22,6 +22,7 @@ from app.api.streams import Reply
 from app.errors import ApiError
 from app.generation import job_builder, prompts
 from app.generation.job import ChoiceDelta, GenerationJob, RequestHead
+from app.generation.logprob_limit import check_prompt_entries
 from app.generation.params import SamplingParams
 from app.generation.run import Run
 from app.generation.threads import offload
@@ -105,11 +106,12 @@ class _Completion:
                 body.max_tokens,
                 add_special_tokens=special,
                 param="prompt",
+                truncation=self._params.truncation,
             )
             for p in body.prompts
         ]
         logprobs = body.logprobs
-        if logprobs is None and self._candidates > body.n:
+        if logprobs is None and self._candidates > body.n and not body.logprob_token_ids:
             # `best_of` ranks the candidates by their log-probabilities.
             logprobs = 0
         job = job_builder.build_job(
@@ -124,25 +126,33 @@ class _Completion:
             prompt_logprobs=body.echo and body.logprobs is not None,
             grammar=self._params.grammar,
         )
-        if body.echo or body.return_token_ids:
-            self._check_echo_size(sum(map(len, tokens)))
+        self._check_repeated_prompts(sum(map(len, tokens)) * self._candidates)
         if body.echo:
             self._echoes = [
-                prompts.echo(service.tokenizer, p, ids, job.hidden, add_special_tokens=special)
-                for p, ids in zip(body.prompts, tokens, strict=True)
+                self._echo(p, ids, job.hidden) for p, ids in zip(body.prompts, tokens, strict=True)
             ]
         return job
 
-    def _check_echo_size(self, prompt_tokens: int) -> None:
-        alternatives = (self._body.logprobs or 0) if self._body.echo else 0
-        entries = prompt_tokens * self._candidates * (1 + alternatives)
-        if entries > limits.ECHOED_ENTRIES:
-            param = "echo" if self._body.echo else "return_token_ids"
-            raise ApiError(
-                f"`{param}` would repeat {entries} prompt tokens and alternatives, over the limit "
-                f"of {limits.ECHOED_ENTRIES}. Lower `n` or `logprobs`, or split the request.",
-                param=param,
-            )
+    def _check_repeated_prompts(self, prompt_tokens: int) -> None:
+        """Check the fields that make each choice repeat its prompt."""
+        body = self._body
+        if body.echo:
+            check_prompt_entries(prompt_tokens, body.logprobs or 0, "echo")
+        if body.prompt_logprobs is not None:
+            check_prompt_entries(prompt_tokens, body.prompt_logprobs, "prompt_logprobs")
+        if body.return_token_ids:
+            check_prompt_entries(prompt_tokens, 0, "return_token_ids")
+
+    def _echo(
+        self, prompt: prompts.Prompt, tokens: list[int], hidden: frozenset[int]
+    ) -> prompts.Echo:
+        service, body, truncation = self._service, self._body, self._params.truncation
+        context = service.engine.info.max_model_len
+        if truncation and len(tokens) == truncation.length(context, body.max_tokens):
+            # Only the part that the model reads is echoed.
+            prompt = tokens
+        special = body.add_special_tokens
+        return prompts.echo(service.tokenizer, prompt, tokens, hidden, add_special_tokens=special)
 
     def _choice(self, run: Run, delta: ChoiceDelta) -> Json:
         body = self._body
@@ -156,6 +166,7 @@ class _Completion:
                 choice["text"] = self._echoes[prompt].text + delta.text
             if body.return_token_ids:
                 choice["prompt_token_ids"] = list(run.job.prompts[prompt])
+            choice |= self._envelope.prompt_logprobs(run, delta)
         return choice
 
     def _logprobs(self, run: Run, delta: ChoiceDelta) -> Json:
@@ -190,19 +201,20 @@ class _Completion:
         written = []
         following = run.job.prompts[prompt][1:]
         for token, score in zip(following, delta.prompt_logprobs, strict=True):
-            top = msgspec.Raw(encode(self._top(token, score)))
+            top = msgspec.Raw(encode(self._top(token, score, self._body.logprobs)))
             yield top
             if self._body.n > 1:
                 written.append(top)
         self._shared_tops[prompt] = written
 
-    def _top(self, token: int, score: Logprobs) -> dict[str, float]:
+    def _top(self, token: int, score: Logprobs, count: int | None = None) -> dict[str, float]:
         """Return the log-probabilities of the likeliest tokens and of the actual one, by text.
 
+        `count` limits the likeliest, of which `prompt_logprobs` can ask for more than `echo`.
         If two tokens have the same text, the likelier one is kept.
         """
         top: dict[str, float] = {}
-        for candidate, logprob in (*score.top, (token, score.logprob)):
+        for candidate, logprob in (*score.top[:count], (token, score.logprob)):
             top.setdefault(self._envelope.token_label(candidate), finite(logprob))
         return top
 

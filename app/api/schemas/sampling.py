@@ -1,7 +1,7 @@
 """This module defines the fields that completions and chat share."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
@@ -20,6 +20,7 @@ from app.api.schemas.base import (
 from app.api.schemas.structured_outputs import StructuredOutputFields
 from app.api.schemas.structured_outputs import check_schema_size as check_schema_size
 from app.generation.params import SamplingParams
+from app.generation.truncation import WHAT_FITS, Truncation
 
 Choices = Annotated[int, Field(ge=1, le=limits.CHOICES_PER_PROMPT)]
 TopLogprobs = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
@@ -30,6 +31,12 @@ Stop = Annotated[
         f"a string or up to {limits.STOP_STRINGS} strings, "
         f"each of at most {limits.WORD_CHARS} characters"
     ),
+]
+AllowedTokenIds = Annotated[Items[int], Field(min_length=1, max_length=limits.ALLOWED_TOKEN_IDS)]
+PromptLogprobs = Annotated[TopLogprobs, expecting(f"0 to {limits.TOP_LOGPROBS} alternatives")]
+KeptTokens = Annotated[
+    Annotated[int, Field(ge=1)] | Annotated[int, Field(ge=WHAT_FITS, le=WHAT_FITS)],
+    expecting("a number of tokens of 1 or more, or -1 for as many as fit"),
 ]
 BadWords = Annotated[Items[Word], Field(max_length=limits.BAD_WORDS)]
 
@@ -59,22 +66,62 @@ class StreamOptions(Wire):
     continuous_usage_stats: bool = False
 
 
+class RepetitionDetection(Wire):
+    """vLLM ends a choice that loops. That is off unless `max_pattern_size` is set."""
+
+    inert = frozenset({"min_pattern_size", "min_count"})
+    refused: ClassVar[Mapping[str, str]] = {
+        "max_pattern_size": "There is no `repetition_detection`: use a penalty, or `max_tokens`."
+    }
+    harmless: ClassVar[Mapping[str, object]] = {"max_pattern_size": 0}
+
+
 class SamplingBody(StructuredOutputFields, Addressed):
-    inert = frozenset({"user", "request_id"})
+    inert = frozenset(
+        {
+            "guided_decoding_backend",
+            "mm_payload",
+            "request_id",
+            "return_mm_kwargs",
+            "return_token_offsets",
+            "session_id",
+            "spaces_between_special_tokens",
+            "stream_interval",
+            "user",
+        }
+    )
     refused: ClassVar[Mapping[str, str]] = {
         **dict.fromkeys(
             ("use_beam_search", "length_penalty", "early_stopping"),
             "There is no beam search: sample with `n` or `best_of`.",
         ),
-        "prompt_logprobs": "Use `echo` with `logprobs` on /v1/completions.",
-        "truncate_prompt_tokens": "Cut the prompt yourself; /tokenize counts its tokens.",
-        "priority": "Requests are served in the order of arrival.",
+        **dict.fromkeys(
+            ("prompt_embeds", "mm_processor_kwargs", "media_io_kwargs", "ec_transfer_params"),
+            "This server reads only text and token ids. Remove the field.",
+        ),
+        **dict.fromkeys(
+            ("vllm_xargs", "logits_processors"),
+            "There are no plug-ins: use `logit_bias`, `allowed_token_ids` or structured output.",
+        ),
+        "kv_transfer_params": "This server computes every prompt itself. Remove the field.",
+        "watermarking": "This server adds no watermark. Remove the field.",
+        "return_weight_versions": "`batching.adapter_digest` says which adapter answered.",
+        "routed_experts_prompt_start": "The choice of experts is not reported. Remove the field.",
     }
     harmless: ClassVar[Mapping[str, object]] = {
         "use_beam_search": False,
         "length_penalty": 1,
         "early_stopping": False,
-        "priority": 0,
+        "prompt_embeds": [],
+        "mm_processor_kwargs": {},
+        "media_io_kwargs": {},
+        "ec_transfer_params": {},
+        "vllm_xargs": {},
+        "logits_processors": [],
+        "kv_transfer_params": {},
+        "watermarking": False,
+        "return_weight_versions": False,
+        "routed_experts_prompt_start": 0,
     }
 
     n: Choices = 1
@@ -93,6 +140,13 @@ class SamplingBody(StructuredOutputFields, Addressed):
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     min_tokens: Count = 0
+    allowed_token_ids: AllowedTokenIds | None = None
+    logprob_token_ids: Annotated[Items[int], Field(max_length=limits.LOGPROB_TOKEN_IDS)] = []
+    prompt_logprobs: PromptLogprobs | None = None
+    truncate_prompt_tokens: KeptTokens | None = None
+    truncation_side: Literal["left", "right"] = "left"
+    priority: Annotated[int, Field(ge=-(2**31), lt=2**31)] = 0
+    repetition_detection: RepetitionDetection | None = None
     skip_special_tokens: bool = True
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
@@ -105,6 +159,7 @@ class SamplingBody(StructuredOutputFields, Addressed):
 
         Call this in a thread if there is a `grammar_field`, since a grammar may need converting.
         """
+        kept = self.truncate_prompt_tokens
         return SamplingParams(
             seed=self.seed,
             temperature=self.temperature,
@@ -123,6 +178,11 @@ class SamplingBody(StructuredOutputFields, Addressed):
             stop=listed(self.stop),
             stop_token_ids=tuple(self.stop_token_ids),
             logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
+            allowed_token_ids=tuple(self.allowed_token_ids or ()),
+            logprob_token_ids=tuple(dict.fromkeys(self.logprob_token_ids)),
+            prompt_logprobs=self.prompt_logprobs,
+            priority=self.priority,
+            truncation=Truncation(kept, self.truncation_side) if kept else None,
             grammar=self.requested_grammar(),
             grammar_field=self.grammar_field or "tools",
         )

@@ -114,7 +114,10 @@ async def test_an_adapter_that_keeps_changing_is_given_up(http, service, folder,
         ("prompt_logprobs", {"echo": True, "logprobs": 0}),
         ("guide", {"response_format": {"type": "json_object"}}),
         ("guide", {"tools": [WEATHER], "tool_choice": "required", "messages": HELLO}),
+        ("guide", {"guided_regex": "a+"}),
         ("cache_salt", {"cache_salt": "s"}),
+        ("prompt_logprobs", {"prompt_logprobs": 0}),
+        ("priority", {"priority": 1}),
     ],
 )
 async def test_what_the_engine_cannot_honour_is_refused_with_its_reason(
@@ -127,6 +130,27 @@ async def test_what_the_engine_cannot_honour_is_refused_with_its_reason(
     assert error["param"] == next(iter(fields)) and "It would be lost." in error["message"]
     plain = await http.post(COMPLETIONS, json={"prompt": "a", "max_tokens": 1, "logprobs": 0})
     assert (plain.json()["choices"][0]["seed"] is None) == (feature == "seed")
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"allowed_token_ids": [5]},
+        {"logprob_token_ids": [5], "logprobs": 0},
+        {"prompt_logprobs": 0},
+        {"priority": -1},
+    ],
+    ids=str,
+)
+async def test_an_engine_of_the_first_release_never_gets_a_field_that_it_would_ignore(
+    http, service, monkeypatch, fields
+):
+    info = msgspec.structs.replace(service.engine.info, opted_in=frozenset())
+    monkeypatch.setattr(service.engine, "info", info)
+    error = refusal(await http.post(COMPLETIONS, json={"prompt": "a"} | fields))
+    assert (error["param"], error["code"]) == (next(iter(fields)), "unsupported_parameter")
+    echoed = {"prompt": "a b", "max_tokens": 1, "echo": True, "logprobs": 1, "priority": 0}
+    assert (await http.post(COMPLETIONS, json=echoed)).status_code == 200
 
 
 def test_the_service_keeps_its_released_attribute_names(service):

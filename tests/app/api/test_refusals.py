@@ -39,6 +39,30 @@ SHARED = [
         "response_format.json_schema.schema",
     ),
     ({"use_beam_search": True}, "use_beam_search"),
+    ({"structured_outputs": {}}, "structured_outputs"),
+    ({"structured_outputs": {"choice": []}}, "structured_outputs.choice"),
+    ({"structured_outputs": {"regex": ""}}, "structured_outputs.regex"),
+    ({"structured_outputs": {"json": "{"}}, "structured_outputs.json"),
+    ({"structured_outputs": {"json": "[]"}}, "structured_outputs.json"),
+    ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "structured_outputs.choice"),
+    ({"structured_outputs": {"json_object": True}, "guided_regex": "a"}, "guided_regex"),
+    ({"response_format": {"type": "json_object"}, "guided_choice": ["a"]}, "guided_choice"),
+    ({"structured_outputs": {"structural_tag": "{}"}}, "structural_tag"),
+    ({"response_format": {"type": "structural_tag"}}, "response_format.type"),
+    ({"guided_regex": "a" * limits.SCHEMA_BYTES}, "guided_regex"),
+    ({"guided_regex": "a\\"}, "guided_regex"),
+    ({"guided_grammar": "root ::= missing"}, "guided_grammar"),
+    ({"allowed_token_ids": []}, "allowed_token_ids"),
+    ({"allowed_token_ids": [5, 320]}, "allowed_token_ids"),
+    ({"logprob_token_ids": [5]}, "logprob_token_ids"),
+    ({"logprob_token_ids": [5] * (limits.LOGPROB_TOKEN_IDS + 1)}, "logprob_token_ids"),
+    ({"prompt_logprobs": -1}, "prompt_logprobs"),
+    ({"prompt_logprobs": limits.TOP_LOGPROBS + 1}, "prompt_logprobs"),
+    ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens"),
+    ({"truncation_side": "middle"}, "truncation_side"),
+    ({"priority": 2**31}, "priority"),
+    ({"repetition_detection": {"max_pattern_size": 4}}, "max_pattern_size"),
+    ({"kv_transfer_params": {"do_remote_decode": True}}, "kv_transfer_params"),
     ({"temprature": 0}, "temprature"),
 ]
 ONLY_COMPLETIONS = [
@@ -50,6 +74,10 @@ ONLY_COMPLETIONS = [
     ({"prompt": [[5], [-1]]}, "prompt"),
     ({"prompt": ["a"] * 9, "n": 128}, "prompt"),
     ({"prompt": [[5] * 1000] * 8, "n": 128, "echo": True, "logprobs": 5}, "echo"),
+    ({"prompt": [[5] * 1000] * 8, "n": 128, "prompt_logprobs": 5}, "prompt_logprobs"),
+    ({"prompt": [[5] * 1000] * 200, "prompt_logprobs": 20}, "prompt_logprobs"),
+    ({"logprob_token_ids": [-1], "logprobs": 0}, "logprob_token_ids"),
+    ({"truncate_prompt_tokens": 1025}, "truncate_prompt_tokens"),
     ({"suffix": "end"}, "suffix"),
     ({"logprobs": limits.TOP_LOGPROBS + 1}, "logprobs"),
     ({"n": 3, "best_of": 2}, "best_of"),
@@ -95,6 +123,8 @@ def test_a_bad_field_is_a_400_that_names_it(server, path, fields, param):
 
 def test_fields_that_ask_for_nothing_are_accepted(server):
     idle = {"suffix": "", "use_beam_search": False, "length_penalty": 1.0, "user": "u", "stop": ""}
+    idle |= {"session_id": "s", "stream_interval": 4, "vllm_xargs": {}, "priority": -3}
+    idle |= {"repetition_detection": {"max_pattern_size": 0, "min_count": 0}}
     assert complete(server, seed=1, **idle)["choices"] == complete(server, seed=1)["choices"]
 
 
