@@ -4,11 +4,13 @@ import hashlib
 import json
 import secrets
 import time
+from collections.abc import Sequence
 from functools import cache
 
 from app.api.prompt_logprobs import prompt_logprobs
 from app.api.schemas.base import Json
 from app.api.schemas.sampling import SamplingBody
+from app.generation.chat.reply import ReplyParser
 from app.generation.job import ChoiceDelta
 from app.generation.run import Run
 from app.serving.service import Service
@@ -28,6 +30,7 @@ class Envelope:
         self._continuous_usage = body.stream_options.continuous_usage_stats
         self._token_ids = body.return_token_ids
         self._tokenizer = service.tokenizer
+        self._parsers: Sequence[ReplyParser] = ()
         self._common_fields: Json = {
             "id": f"{id_prefix}-{secrets.token_hex(12)}",
             "object": kind,
@@ -49,7 +52,7 @@ class Envelope:
             **self._common_fields,
             "model": run.model,
             "choices": choices,
-            "usage": _usage(run),
+            "usage": self._usage(run),
             "batching": batching(run.summary),
         }
 
@@ -59,7 +62,7 @@ class Envelope:
         for choice in choices:
             chunk = dict(self._common_fields, model=run.model, choices=[choice])
             if self._include_usage:
-                chunk["usage"] = _usage(run) if self._continuous_usage else None
+                chunk["usage"] = self._usage(run) if self._continuous_usage else None
             chunks.append(chunk)
         if run.done and self._include_usage:
             chunks.append(self.whole(run, []))
@@ -94,6 +97,22 @@ class Envelope:
             return f"token_id:{token}"
         return self._tokenizer.token_text(token)
 
+    def count_reasoning(self, parsers: Sequence[ReplyParser]) -> None:
+        """Make `usage` report the tokens of the thoughts that these parsers find."""
+        self._parsers = parsers
+
+    def _usage(self, run: Run) -> Json:
+        usage: Json = {
+            "prompt_tokens": run.prompt_tokens,
+            "completion_tokens": run.completion_tokens,
+            "total_tokens": run.prompt_tokens + run.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": run.summary.cached_tokens},
+        }
+        if self._parsers:
+            thought = sum(parser.reasoning_tokens for parser in self._parsers)
+            usage["completion_tokens_details"] = {"reasoning_tokens": thought}
+        return usage
+
 
 def batching(summary: Summary) -> Json:
     """Return the response's `batching` object, which tells how the engine ran the request."""
@@ -113,15 +132,6 @@ def finite(logprob: float) -> float:
     return logprob if logprob > LOWEST_LOGPROB else LOWEST_LOGPROB
 
 
-def _usage(run: Run) -> Json:
-    return {
-        "prompt_tokens": run.prompt_tokens,
-        "completion_tokens": run.completion_tokens,
-        "total_tokens": run.prompt_tokens + run.completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": run.summary.cached_tokens},
-    }
-
-
 def _model_choices(service: Service) -> list[str]:
     """List the choices that differ from the defaults, which add nothing to the fingerprint."""
     settings, info = service.settings, service.engine.info
@@ -133,6 +143,9 @@ def _model_choices(service: Service) -> list[str]:
         "overrides": settings.hf_overrides,
         "tokenizer": settings.tokenizer,
         "template": settings.chat_template,
+        "template_kwargs": settings.default_chat_template_kwargs,
+        "reasoning": settings.reasoning_parser,
+        "tool_calls": None if settings.tool_call_parser == "auto" else settings.tool_call_parser,
     }
     return [json.dumps([name, value], sort_keys=True) for name, value in choices.items() if value]
 

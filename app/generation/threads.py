@@ -12,9 +12,10 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
+_SMALL_BYTES = 16 * 2**10
 # Tokenizing takes about 100 bytes a character, so the largest bodies have the fewest threads.
 _LANES = {
-    16 * 2**10: ThreadPoolExecutor(4, thread_name_prefix="text-small"),
+    _SMALL_BYTES: ThreadPoolExecutor(4, thread_name_prefix="text-small"),
     128 * 2**10: ThreadPoolExecutor(4, thread_name_prefix="text-medium"),
     2**20: ThreadPoolExecutor(3, thread_name_prefix="text-large"),
     math.inf: ThreadPoolExecutor(1, thread_name_prefix="text-huge"),
@@ -29,6 +30,11 @@ _body_bytes = ContextVar("body_bytes", default=0)
 def choose_lane(body_bytes: int) -> None:
     """Send the current request's later calls of `offload` to the lane for this size of body."""
     _body_bytes.set(body_bytes)
+
+
+def is_large_request() -> bool:
+    """Return whether one pass over the current request's body could take a millisecond."""
+    return _body_bytes.get() > _SMALL_BYTES
 
 
 async def offload(work: Callable[[], T], *, when: bool = True) -> T:

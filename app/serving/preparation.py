@@ -11,6 +11,7 @@ from app.generation.chat.reply import ReplyParser
 from app.generation.chat.reply_rules import ReplyRules
 from app.generation.chat.thinking_tags import Start, choose_tags
 from app.generation.job import GenerationJob
+from app.generation.logprob_limit import check_prompt_entries
 from app.generation.request import GenerationRequest
 from app.generation.threads import offload
 from app.serving.chat_prompt import PromptWriter, prompt_writer
@@ -82,11 +83,13 @@ def _prepare_chat(
     request = rules.request
     assert isinstance(request.prompt, ChatInput)
     tokens = _tokenize(service, request, prompt)
+    if (alternatives := request.params.prompt_logprobs) is not None:
+        check_prompt_entries(len(tokens), alternatives, "prompt_logprobs")
     room = _max_tokens(service, request, tokens)
     grammar = rules.whole_grammar(answer, start, service.engine.info.vocab_size, room)
     job = _job(service, request, adapter, tokens, grammar, rules.template.end_token)
     parsers = [rules.parser(start, job.hidden) for _ in range(request.head.choices)]
-    hidden = job.hidden - needed if (needed := rules.needed_tokens(start)) else job.hidden
+    hidden = job.hidden - rules.needed_tokens(start)
     continues = request.prompt.continue_final_message
     return Prepared(replace(job, hidden=hidden, continues_prompt=continues), parsers, prompt)
 
@@ -99,6 +102,7 @@ def _tokenize(service: Service, request: GenerationRequest, prompt: str) -> list
         1 if request.max_tokens is None else request.max_tokens,
         add_special_tokens=request.add_special_tokens,
         param=request.prompt_field,
+        truncation=request.params.truncation,
     )
 
 

@@ -3,8 +3,10 @@ import json
 import pytest
 from pydantic import BaseModel, Field
 
-from app.generation.chat.tools import HERMES, Tool, call_grammar
-from app.generation.json_schema import schema_text
+from app.generation.chat.call_formats import HERMES
+from app.generation.chat.call_grammar import call_grammar
+from app.generation.chat.tools import Tool
+from app.generation.json_schema import json_grammar, schema_text
 from engines.forced_text import forces_only_short_texts
 from tests.support.schemas import forced_text
 
@@ -74,7 +76,7 @@ def test_an_escape_does_not_hide_a_keyword():
 def test_a_tool_grammar_forces_little_only_if_all_its_schemas_do():
     def forces_little(parameters, answer=None):
         tools = [Tool("f", SHORT[1], True), Tool("g", parameters, True)]
-        options = {"parallel": True, "optional": True, "answer_schema": answer}
+        options = {"parallel": True, "optional": True, "answer": answer and json_grammar(answer)}
         return call_grammar(HERMES, tools, {}, **options).forces_little
 
     assert forces_little(None) and forces_little(SHORT[1], SHORT[1])

@@ -1,5 +1,7 @@
 """This module serves POST /v1/chat/completions."""
 
+from functools import partial
+
 from fastapi import APIRouter, Request, Response
 
 from adapters.identity import AdapterRef
@@ -17,13 +19,11 @@ from app.generation.chat.parts import Part
 from app.generation.chat.reply import ReplyParser
 from app.generation.job import ChoiceDelta, GenerationJob, RequestHead
 from app.generation.run import Run
-from app.generation.threads import offload
+from app.generation.threads import is_large_request, offload
 from app.serving.preparation import prepare
 from app.serving.service import Service
 
 router = APIRouter(tags=["OpenAI"])
-
-_INLINE_MESSAGES = 32
 
 
 @router.post("/v1/chat/completions", openapi_extra=documented(ChatBody))
@@ -49,20 +49,20 @@ class _Chat:
         self._envelope = Envelope(service, body, "chatcmpl", kind)
         self._parsers: list[ReplyParser] = []
         self._prompt_text: str | None = None
-        self._separates = service.settings.reasoning_parser is not None
+        self._separates = bool(service.settings.reasoning_parser) or not body.include_reasoning
         self._shows_reasoning = body.include_reasoning
         # The tokens that log-probabilities name would spell out the reasoning.
-        self._shows_logprobs = body.logprobs and (body.include_reasoning or not self._separates)
+        self._shows_logprobs = body.logprobs and body.include_reasoning
         last = body.messages[-1]
         self._echo = last.text if body.echo and last.role == "assistant" else ""
 
     async def build_job(self, adapter: AdapterRef | None) -> GenerationJob:
         body = self._body
-        heavy = bool(body.tools) or len(body.messages) > _INLINE_MESSAGES
-        request = await offload(
-            lambda: generation_request(body, self._head, separate_reasoning=self._separates),
-            when=heavy or any(message.tool_calls for message in body.messages),
+        translate = partial(
+            generation_request, body, self._head, separate_reasoning=self._separates
         )
+        heavy = is_large_request() or body.grammar_field is not None
+        request = await offload(translate, when=heavy)
         prepared = await prepare(self._service, request, adapter)
         self._parsers = prepared.parsers
         self._prompt_text = prepared.prompt if body.return_prompt_text else None
@@ -84,7 +84,7 @@ class _Chat:
             if self._separates and self._shows_reasoning:
                 message |= {"reasoning": None, "reasoning_content": None}
             shown.append(choice | {"message": message | news})
-        return self._envelope.whole(run, shown) | self._prompt_fields(run)
+        return self._envelope.whole(run, shown) | self._prompt_fields(run, choices[0])
 
     def events(self, run: Run, deltas: list[ChoiceDelta]) -> list[Json]:
         shown = []
@@ -96,7 +96,7 @@ class _Chat:
             shown.append(choice)
         chunks = self._envelope.chunks(run, shown)
         if deltas and deltas[0].first:
-            chunks[0] |= self._prompt_fields(run)
+            chunks[0] |= self._prompt_fields(run, deltas[0])
         return chunks
 
     def _opening(self, run: Run, index: int) -> Json:
@@ -150,8 +150,8 @@ class _Chat:
             "bytes": list(self._service.tokenizer.token_bytes(token)),
         }
 
-    def _prompt_fields(self, run: Run) -> Json:
-        fields: Json = {}
+    def _prompt_fields(self, run: Run, first: ChoiceDelta) -> Json:
+        fields = self._envelope.prompt_logprobs(run, first)
         if self._body.return_token_ids:
             fields["prompt_token_ids"] = list(run.job.prompts[0])
         if self._prompt_text is not None:

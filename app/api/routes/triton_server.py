@@ -1,7 +1,6 @@
 """This module serves Triton Inference Server's generate and generate_stream routes."""
 
 from array import array
-from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
@@ -14,10 +13,11 @@ from app.api.schemas.triton_server import GenerateBody
 from app.api.state import service_of
 from app.api.streams import Reply
 from app.errors import ApiError
-from app.generation import job_builder, prompts
+from app.generation import prompts
 from app.generation.job import ChoiceDelta, GenerationJob, RequestHead
+from app.generation.request import GenerationRequest
 from app.generation.run import Run
-from app.generation.threads import offload
+from app.serving.preparation import prepare
 from app.serving.service import Service
 
 router = APIRouter(tags=["Triton"])
@@ -47,7 +47,7 @@ def _reply(service: Service, name: str, body: GenerateBody, *, stream: bool) -> 
     name = name.removesuffix(f"/versions/{_VERSION}")
     model = service.registry.base_name if name in _BASE_MODELS else name
     head = RequestHead(model, body.lora, body.num_return_sequences, stream)
-    return Reply(_Generate(service, name, body, stream=stream), head)
+    return Reply(_Generate(service, name, body, head), head)
 
 
 class _Generate:
@@ -55,11 +55,21 @@ class _Generate:
 
     end_of_stream = b""
 
-    def __init__(self, service: Service, name: str, body: GenerateBody, *, stream: bool) -> None:
+    def __init__(self, service: Service, name: str, body: GenerateBody, head: RequestHead) -> None:
         self._service = service
         self._body = body
-        self._params = body.sampling_params()
-        exclude = stream if body.exclude_input_in_output is None else body.exclude_input_in_output
+        self._request = GenerationRequest(
+            head=head,
+            prompt=body.text_input,
+            prompt_field="text_input",
+            add_special_tokens=True,
+            params=body.sampling_params(),
+            max_tokens=body.max_tokens,
+            logprobs=0 if body.return_log_probs else None,
+        )
+        exclude = body.exclude_input_in_output
+        if exclude is None:
+            exclude = head.stream
         self._echo = "" if exclude else body.text_input
         self._totals = [0.0] * body.num_return_sequences
         self._common_fields: Json = {}
@@ -74,8 +84,9 @@ class _Generate:
         }
 
     async def build_job(self, adapter: AdapterRef | None) -> GenerationJob:
-        long = job_builder.is_long(self._params, [self._body.text_input])
-        return await offload(partial(self._build_job, adapter), when=long)
+        end = self._request.params.stop_token_ids
+        prompts.check_token_ids(end, self._service.engine.info.vocab_size, "end_id")
+        return (await prepare(self._service, self._request, adapter)).job
 
     def whole(self, run: Run, choices: list[ChoiceDelta]) -> Json:
         """Return the whole response.
@@ -91,29 +102,6 @@ class _Generate:
         if run.done:
             events[-1]["batching"] = batching(run.summary)
         return events
-
-    def _build_job(self, adapter: AdapterRef | None) -> GenerationJob:
-        service, body = self._service, self._body
-        end = self._params.stop_token_ids
-        prompts.check_token_ids(end, service.engine.info.vocab_size, "end_id")
-        tokens = job_builder.tokenize(
-            service.tokenizer,
-            service.engine.info,
-            body.text_input,
-            body.max_tokens,
-            add_special_tokens=True,
-            param="text_input",
-        )
-        return job_builder.build_job(
-            service.tokenizer,
-            service.engine.info,
-            self._params,
-            adapter,
-            [tokens],
-            max_tokens=body.max_tokens,
-            choices=body.num_return_sequences,
-            logprobs=0 if body.return_log_probs else None,
-        )
 
     def _outputs(self, run: Run, delta: ChoiceDelta) -> Json:
         outputs: Json = {

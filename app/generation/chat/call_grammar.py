@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from app.generation.chat.call_formats import CallFormat
+from app.generation.chat.call_formats.base import CallFormat
 from app.generation.chat.lark import ANY_TEXT, Lark, escape, without
 from app.generation.chat.thinking_grammar import unthinking_text
 from app.generation.chat.thinking_tags import ThinkingTags

@@ -7,7 +7,7 @@ how the text is cut into pieces.
 
 from collections.abc import Mapping
 
-from app.generation.chat.call_formats import CallFormat
+from app.generation.chat.call_formats.base import CallFormat
 from app.generation.chat.call_formats.cursor import Cursor
 from app.generation.chat.parts import Part
 from app.generation.chat.tag_finder import TagFinder

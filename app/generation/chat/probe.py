@@ -10,7 +10,8 @@ from dataclasses import replace
 from itertools import product
 from typing import Literal
 
-from app.generation.chat.call_formats import HERMES, LLAMA3, PLAIN, TRAINED, CallFormat
+from app.generation.chat.call_formats import HERMES, LLAMA3, PLAIN, TRAINED
+from app.generation.chat.call_formats.base import CallFormat
 from app.generation.chat.call_formats.cursor import Cursor
 from app.generation.chat.shape import Json, Shape
 from app.generation.chat.tools import Tool

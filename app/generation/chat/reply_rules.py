@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from app.generation.chat.call_formats import PLAIN, CallFormat
+from app.generation.chat.call_formats import PLAIN
+from app.generation.chat.call_formats.base import CallFormat
 from app.generation.chat.call_grammar import call_grammar
 from app.generation.chat.calls import CallParser
 from app.generation.chat.reply import ReplyParser

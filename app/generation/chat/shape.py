@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, Literal
 
-from app.generation.chat.call_formats import PLAIN, CallFormat
+from app.generation.chat.call_formats import PLAIN
+from app.generation.chat.call_formats.base import CallFormat
 from app.generation.chat.call_formats.json_calls import as_json
 
 Json = dict[str, Any]

@@ -49,8 +49,11 @@ REPLIES = {
 }
 
 
-def make_piece_tokenizer():
-    """Spaces are `▁`, the first word gets one, BOS is added, and the rest falls back to bytes."""
+def make_piece_tokenizer(tags=None):
+    """Spaces are `▁`, the first word gets one, BOS is added, and the rest falls back to bytes.
+
+    `tags` are further special tokens, in place of those for Hermes and Llama 3.
+    """
     letters = ["▁", *map(chr, range(33, 127))]
     merges = [("▁", "t"), ("h", "e"), ("▁t", "he"), ("▁", "a"), ("i", "n"), ("▁", "in")]
     names = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
@@ -67,8 +70,11 @@ def make_piece_tokenizer():
             decoders.Strip(" ", 1, 0),
         ]
     )
-    tokenizer.add_special_tokens(["<unk>", "<s>", "</s>", "<|python_tag|>", "<|end|>"])
-    tokenizer.add_tokens(["<tool_call>", "</tool_call>"])
+    if tags is None:
+        tokenizer.add_special_tokens(["<unk>", "<s>", "</s>", "<|python_tag|>", "<|end|>"])
+        tokenizer.add_tokens(["<tool_call>", "</tool_call>"])
+    else:
+        tokenizer.add_special_tokens(["<unk>", "<s>", "</s>", *tags])
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,
         bos_token="<s>",

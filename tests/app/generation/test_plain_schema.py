@@ -3,7 +3,9 @@ from typing import Literal
 import pytest
 from pydantic import BaseModel
 
-from app.generation.chat.tools import HERMES, Tool, call_grammar
+from app.generation.chat.call_formats import HERMES
+from app.generation.chat.call_grammar import call_grammar
+from app.generation.chat.tools import Tool
 from app.generation.json_schema import ANY_OBJECT, json_grammar
 from tests.engines.test_forced_text import Tree, doubling
 from tests.support.schemas import chain_of_arrays, forced_text, optional_properties

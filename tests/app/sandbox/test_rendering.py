@@ -5,6 +5,7 @@ import pytest
 from app.errors import ApiError
 from app.generation.chat.conversation import ChatInput, render_job
 from app.generation.chat.rendering import render_if_cheap
+from app.generation.chat.shape import Shape
 from app.generation.chat.templates import ChatTemplate
 from tests.support.models import CHAT_TEMPLATE
 
@@ -30,7 +31,7 @@ MESSAGES = [
 
 def job_for(tokenizer, template, messages=MESSAGES, tools=(), add=True, carry_on=False, **kwargs):
     chat = ChatInput(messages, list(tools), add, carry_on, kwargs)
-    return render_job(tokenizer, ChatTemplate(template, {}), chat)
+    return render_job(tokenizer, ChatTemplate(template, {}), chat, Shape(tools="given"), {})
 
 
 async def test_prompts_equal_transformers_own(sandbox, byte_tokenizer, tiny_hf):

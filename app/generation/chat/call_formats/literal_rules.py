@@ -64,7 +64,9 @@ class LiteralRules(ABC):
         listed = schema_walk.members(schema)
         if listed is not None or schema_walk.is_any(schema, "object"):
             return f'"{{" {self._members(listed, argument=False)} "}}"'
-        spellings = [rule for name, rule in self.scalars.items() if schema_walk.is_any(schema, name)]
+        spellings = [
+            rule for name, rule in self.scalars.items() if schema_walk.is_any(schema, name)
+        ]
         return " | ".join([*spellings, schema_walk.json_rule(self.lark, schema, self._tool)])
 
     def _members(self, listed: list[tuple[str, Any, bool]] | None, *, argument: bool) -> str:

@@ -87,7 +87,9 @@ class _Rules(LiteralRules):
             return f'{self.any_string() if name is None else self.string(name)} ": "'
         if name is None:
             return "/[A-Za-z_][A-Za-z0-9_]*=/"
-        return literal(f"{name if _NAME.fullmatch(name) and ':' not in name else json.dumps(name)}=")
+        return literal(
+            f"{name if _NAME.fullmatch(name) and ':' not in name else json.dumps(name)}="
+        )
 
 
 def _write_call(call: Function) -> str:

@@ -6,6 +6,7 @@ Only the tool's schema can say whether `42` there is a number or a string.
 import re
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from app.generation.chat.call_formats import schema_walk
@@ -63,13 +64,12 @@ class QwenXml(_Xml):
 
     def read_body(self, cursor: Cursor, tools: Mapping[str, Tool]) -> list[Call]:
         cursor.expect("<function=")
-        name, texts = cursor.until(">").strip(), {}
+        name, arguments = cursor.until(">").strip(), {}
         while not cursor.take("</function>"):
             cursor.expect("<parameter=")
             key = cursor.until(">")
-            # Other whitespace is the value's own, such as the indentation of a line of code.
-            texts[key] = cursor.until("</parameter>").removeprefix("\n").removesuffix("\n")
-        return [_call(name, texts, tools)]
+            arguments[key] = _read_argument(cursor, tools.get(name), key, "\n", "</parameter>")
+        return [Call.of(name, arguments)]
 
     def body_rule(self, lark: Lark, tools: Sequence[Tool], *, parallel: bool) -> str:
         named = lark.either(
@@ -95,15 +95,15 @@ class Glm(_Xml):
         )
 
     def read_body(self, cursor: Cursor, tools: Mapping[str, Tool]) -> list[Call]:
-        name, texts = cursor.match(_NAME), {}
+        name, arguments = cursor.match(_NAME), {}
         while cursor.take("<arg_key>"):
             key = cursor.until("</arg_key>")
             cursor.expect("<arg_value>")
-            texts[key] = cursor.until("</arg_value>")
+            arguments[key] = _read_argument(cursor, tools.get(name), key, "", "</arg_value>")
         # Without the closing tag, nothing would show that the arguments are complete.
         if not cursor.sees(self.closing):
             raise ValueError("The call does not end")
-        return [_call(name, texts, tools)]
+        return [Call.of(name, arguments)]
 
     def body_rule(self, lark: Lark, tools: Sequence[Tool], *, parallel: bool) -> str:
         return lark.either(
@@ -123,7 +123,7 @@ def _write_value(value: object) -> str:
 def _value_then(lark: Lark, schema: Any, tool: Tool, margin: str, tag: str) -> str:
     """Return the rule for a value, the margin after it, and its closing tag."""
     choices = schema_walk.alternatives(schema, tool.schema)
-    if any(schema_walk.is_any(choice, "string") for choice in choices):
+    if _takes_any_text(choices):
         return lark.text_then(tag)
     spellings = []
     for choice in choices:
@@ -137,17 +137,28 @@ def _value_then(lark: Lark, schema: Any, tool: Tool, margin: str, tag: str) -> s
     return f"{lark.either(spellings)} {literal(margin)} {lark.tag(tag)}"
 
 
-def _call(name: str, texts: dict[str, str], tools: Mapping[str, Tool]) -> Call:
-    root = tools[name].schema if name in tools else {}
+def _read_argument(cursor: Cursor, tool: Tool | None, key: str, margin: str, tag: str) -> Any:
+    """Read a value and its closing tag.
+
+    Whitespace beyond one margin is the value's own, such as the indentation of a line of code.
+    """
+    root = tool.schema if tool else {}
     properties = root.get("properties")
-    schemas = properties if isinstance(properties, dict) else {}
-    return Call.of(
-        name,
-        {
-            key: _cast(text, schema_walk.alternatives(schemas.get(key, {}), root))
-            for key, text in texts.items()
-        },
-    )
+    schema = properties.get(key, {}) if isinstance(properties, dict) else {}
+    choices = schema_walk.alternatives(schema, root)
+    start = cursor.at
+    if not _takes_any_text(choices):
+        # A string inside JSON may hold the tag, so the tag is looked for after the JSON.
+        with suppress(ValueError):
+            cursor.json()
+        if not cursor.sees(tag):
+            cursor.at = start
+    text = cursor.text[start : cursor.at] + cursor.until(tag)
+    return _cast(text.removeprefix(margin).removesuffix(margin), choices)
+
+
+def _takes_any_text(choices: list[schema_walk.Schema]) -> bool:
+    return any(schema_walk.is_any(choice, "string") for choice in choices)
 
 
 def _cast(text: str, choices: list[schema_walk.Schema]) -> Any:
@@ -163,7 +174,7 @@ def _cast(text: str, choices: list[schema_walk.Schema]) -> Any:
         return text
     if isinstance(value, str):
         # A grammar asks for quotes only around a string that has a pattern or another limit.
-        return text if any(schema_walk.is_any(choice, "string") for choice in choices) else value
+        return text if _takes_any_text(choices) else value
     for choice in choices:
         allowed = choice.get("type", "string" if schema_walk.words(choice) else None)
         names = allowed if isinstance(allowed, list) else [allowed]

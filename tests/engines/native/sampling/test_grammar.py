@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
-from app.generation.chat.tools import HERMES, Tool, call_grammar
+from app.generation.chat.call_formats import HERMES
+from app.generation.chat.call_grammar import call_grammar
+from app.generation.chat.tools import Tool
 from app.generation.json_schema import json_grammar
 from engines.grammar import grammar_tokenizer
 from engines.matcher import compile_matcher
