@@ -16,6 +16,8 @@ STACK_BYTES = 64 * 2**20
 """llguidance recurses, so its threads get far more stack than the sandbox's check had."""
 LIMITS = LLParserLimits(max_items_in_row=10_000)
 """An object takes four items for each optional property, and the default allows 2,000 items."""
+NO_FORCING = '%llguidance {"no_forcing": true}\n'
+"""After this line, llguidance does not write out the text that a Lark grammar forces."""
 
 _STACK_SIZE_LOCK = threading.Lock()
 
@@ -39,7 +41,7 @@ def compile_matcher(
     try:
         if not forcing:
             lark = grammar.text if grammar.kind == "lark" else f"start: %json {grammar.text}"
-            source = LLMatcher.grammar_from_lark(f'%llguidance {{"no_forcing": true}}\n{lark}')
+            source = LLMatcher.grammar_from_lark(NO_FORCING + lark)
         elif grammar.kind == "lark":
             source = LLMatcher.grammar_from_lark(grammar.text)
         else:
@@ -73,6 +75,8 @@ def _reason(matcher: LLMatcher) -> str:
             "it leaves too many alternatives open at one point, as an object with very many "
             "optional properties does. Make some required, or group them in nested objects."
         )
+    if reason == "NoExtensionBias":
+        return "no text can complete it. Remove the parts that match nothing."
     return reason
 
 

@@ -5,12 +5,23 @@ from functools import cached_property, partial
 from llguidance import LLParserLimits, LLTokenizer
 
 from engines.grammar import grammar_tokenizer
-from engines.matcher import CompilerThreads, check_mask, compile_matcher, grammar_hash
+from engines.matcher import NO_FORCING, CompilerThreads, check_mask, compile_matcher, grammar_hash
 from engines.protocol import EngineConfig, Grammar, InvalidRequestError
 
 _CHECKED_TOKENS = 4
 """The limit on an object's optional properties shows only once the object has begun."""
 _REMEMBERED = 4096
+
+
+def for_upstream(grammar: Grammar) -> Grammar:
+    """Return the grammar that the workers get.
+
+    A short regex can force gigabytes of text, which llguidance would write out before a mask.
+    Nothing can measure that text in the workers, so such a grammar runs without forcing.
+    """
+    if grammar.kind == "lark" and not grammar.forces_little:
+        return Grammar("lark", NO_FORCING + grammar.text)
+    return grammar
 
 
 class GrammarChecker:
@@ -36,7 +47,7 @@ class GrammarChecker:
         key = grammar_hash(grammar)
         if key in self._passed:
             return
-        self._threads.submit(partial(self._try_out, grammar)).result()
+        self._threads.submit(partial(self._try_out, for_upstream(grammar))).result()
         if len(self._passed) >= _REMEMBERED:
             self._passed.clear()
         self._passed.add(key)

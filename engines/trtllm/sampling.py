@@ -11,6 +11,7 @@ import torch
 
 from engines.protocol import EngineConfig, Feature, InvalidRequestError, Sampling
 from engines.trtllm.arguments import LlmArguments
+from engines.trtllm.grammar import for_upstream
 
 _REMEDY = "Leave it out, or use --engine native."
 
@@ -109,7 +110,7 @@ class Translator:
             params["logprobs"] = max(1, sampling.logprobs)
         if grammar := sampling.guide:
             key = "grammar" if grammar.kind == "lark" else "json"
-            params["guided_decoding"] = {key: grammar.text}
+            params["guided_decoding"] = {key: for_upstream(grammar).text}
         return Translation(params, stops)
 
     def _stopping(self, stops: frozenset[int], sampling: Sampling) -> dict[str, Any]:

@@ -217,6 +217,13 @@ async def test_a_guide_shapes_every_choice(engine, model, guide):
         assert json.loads(tokenizer.decode(choice.tokens)) in ({"ok": True}, {"ok": False})
 
 
+async def test_a_regex_that_forces_gigabytes_midway_is_followed_token_by_token(engine, model):
+    engine.needs("guide")
+    answer = await engine.ask(guide=Guide("lark", "start: /[12]((x{1000}){1000}){1000}/"))
+    text = Tokenizer.from_file(str(model / "tokenizer.json")).decode(answer.tokens)
+    assert text in ("1xxxxxxx", "2xxxxxxx")
+
+
 @pytest.mark.parametrize(
     "guide", [Guide("json_schema", '{"type": "nonsense"}'), Guide("lark", "start: missing")]
 )
