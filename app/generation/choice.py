@@ -57,7 +57,7 @@ class Choice:
             if stops:
                 pending.text += stops.flush()
             if stops and stops.stopped:
-                pending.stop_reason = stops.stopped
+                pending.stop_reason = stops.found
             elif finish_reason == "stop" and count and delta.tokens[-1] in self._stop_reasons:
                 pending.stop_reason = delta.tokens[-1]
         return count

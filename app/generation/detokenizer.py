@@ -43,8 +43,9 @@ class StopStrings:
     """This filter holds text back until it can no longer be the start of a stop string."""
 
     def __init__(self, stops: Sequence[str], *, keep: bool = False) -> None:
-        self.stopped: str | None = None
-        """This is the stop string that has been found."""
+        self.stopped = False
+        self.found: str | None = None
+        """This is the stop string, once `stopped` is true."""
         self._stops = stops
         self._initials = {stop[0] for stop in stops}
         self._keep = keep
@@ -65,7 +66,7 @@ class StopStrings:
             if spans:
                 # The match that ends first wins, so the cut does not depend on token boundaries.
                 end, start = min(spans)
-                self.stopped, self._held = text[start:end], ""
+                self.stopped, self.found, self._held = True, text[start:end], ""
                 return text[: end if self._keep else start]
         cut = self._first_open_match(text)
         self._held = text[cut:]

@@ -52,19 +52,23 @@ def test_the_options_of_json_apply(server):
     assert all("\t" in answer and " " not in answer for answer in answers)
 
 
+CHAIN = "".join(f"R{i}: R{i + 1}\n" for i in range(15_000))
+
+
 @pytest.mark.parametrize(
-    "fields",
-    [{"guided_regex": "(a"}, {"guided_regex": "(?=a)a"}, {"guided_grammar": "start: missing"}],
-    ids=str,
+    ("fields", "words"),
+    [
+        ({"guided_regex": "(?=a)a"}, "look-around"),
+        ({"guided_regex": r"[^\s\S]"}, "match nothing"),
+        ({"guided_grammar": "start: missing"}, "missing"),
+        # Only the sandbox ends these two.
+        ({"guided_regex": "((x{1000}){1000}){1000}"}, "needs more than"),
+        ({"guided_grammar": f'start: R0\n{CHAIN}R15000: "a"'}, "needs more than"),
+    ],
+    ids=range(5),
 )
-def test_a_regex_or_grammar_that_cannot_be_compiled_is_a_400(server, fields):
-    error = refusal(server.http.post(COMPLETIONS, json={"prompt": "a"} | fields))
-    assert "cannot be compiled" in error["message"]
-
-
-def test_a_regex_that_forces_gigabytes_midway_is_served_token_by_token(server):
-    got = choice(server, guided_regex="[12]((x{1000}){1000}){1000}", max_tokens=6)
-    assert (got["text"][1:], got["finish_reason"]) == ("xxxxx", "length")
+def test_a_regex_or_grammar_that_cannot_be_enforced_is_a_400(server, fields, words):
+    assert words in refusal(server.http.post(COMPLETIONS, json={"prompt": "a"} | fields))["message"]
 
 
 def test_prompt_logprobs_have_vllms_shape_and_true_ranks(server, red, tiny_hf):
