@@ -84,7 +84,7 @@ def _prepare_chat(
     assert isinstance(request.prompt, ChatInput)
     tokens = _tokenize(service, request, prompt)
     if (alternatives := request.params.prompt_logprobs) is not None:
-        check_prompt_entries(len(tokens), alternatives, "prompt_logprobs")
+        check_prompt_entries(len(tokens) * request.head.choices, alternatives, "prompt_logprobs")
     room = _max_tokens(service, request, tokens)
     grammar = rules.whole_grammar(answer, start, service.engine.info.vocab_size, room)
     job = _job(service, request, adapter, tokens, grammar, rules.template.end_token)

@@ -8,7 +8,8 @@ from pydantic import AfterValidator, ConfigDict, Field, model_validator
 
 from app.api import limits
 from app.api.schemas.base import Addressed, Count, Items, Json, Wire, expecting
-from app.api.schemas.sampling import SamplingBody, TopLogprobs, check_schema_size
+from app.api.schemas.sampling import SamplingBody, TopLogprobs
+from app.api.schemas.structured_outputs import check_schema_size
 from app.generation.chat.conversation import check_variables
 from app.generation.params import SamplingParams
 

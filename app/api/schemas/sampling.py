@@ -18,7 +18,6 @@ from app.api.schemas.base import (
     listed,
 )
 from app.api.schemas.structured_outputs import StructuredOutputFields
-from app.api.schemas.structured_outputs import check_schema_size as check_schema_size
 from app.generation.params import SamplingParams
 from app.generation.truncation import WHAT_FITS, Truncation
 

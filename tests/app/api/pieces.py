@@ -96,9 +96,20 @@ def train_caller(model, folder, name):
     prompt = tokenizer.apply_chat_template(
         ASK, [WEATHER], chat_template=TEMPLATES[name], add_generation_prompt=True, tokenize=False
     )
+    train_reply(model, folder, tokenizer, prompt, REPLIES[name] + "<|end|>")
+    # Older and newer transformers keep the template in different files.
+    settings = {"eos_token": "<|end|>"}
+    if name == "hermes":
+        (folder / "chat_template.jinja").write_text(TEMPLATES[name])
+    else:
+        settings["chat_template"] = TEMPLATES[name]
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def train_reply(model, folder, tokenizer, prompt, reply):
+    """Save an adapter that continues this prompt with this reply."""
     start = len(tokenizer.encode(prompt, add_special_tokens=False))
-    text = prompt + REPLIES[name] + "<|end|>"
-    tokens = torch.tensor(tokenizer.encode(text, add_special_tokens=False))
+    tokens = torch.tensor(tokenizer.encode(prompt + reply, add_special_tokens=False))
     torch.manual_seed(0)
     config = LoraConfig(r=32, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
     adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(model), config)
@@ -114,10 +125,3 @@ def train_caller(model, folder, name):
         optimizer.zero_grad()
     assert losses.max() < 0.3, "the adapter did not learn its reply"
     adapted.save_pretrained(folder)
-    # Older and newer transformers keep the template in different files.
-    settings = {"eos_token": "<|end|>"}
-    if name == "hermes":
-        (folder / "chat_template.jinja").write_text(TEMPLATES[name])
-    else:
-        settings["chat_template"] = TEMPLATES[name]
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings))

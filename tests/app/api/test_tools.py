@@ -4,7 +4,7 @@ import jsonschema
 import pytest
 
 from tests.app.api.client import CHAT, chat, chat_stream, parts, post, refusal
-from tests.app.api.pieces import ASK, WEATHER
+from tests.app.api.pieces import ASK, REPLIES, WEATHER
 
 CLOCK = {"type": "function", "function": {"name": "clock", "description": "The time."}}
 LIGHT = {
@@ -97,11 +97,12 @@ def test_auto_keeps_to_one_call_when_told_to(piece_server):
     assert calls_of(chat(piece_server, ASK, **body)["choices"][0]) == [OSLO]
 
 
-def test_a_call_cut_short_ends_with_length(piece_server):
+def test_a_call_cut_short_is_content_and_ends_with_length(piece_server):
     body = {"model": "llama", "tools": [WEATHER], "temperature": 0, "max_tokens": 42}
     (choice,) = chat(piece_server, ASK, **body)["choices"]
-    arguments = choice["message"]["tool_calls"][0]["function"]["arguments"]
-    assert choice["finish_reason"] == "length" and '{"city": "Os'.startswith(arguments)
+    assert choice["finish_reason"] == "length" and "tool_calls" not in choice["message"]
+    assert '"parameters": {' in choice["message"]["content"]
+    assert REPLIES["llama"].startswith(choice["message"]["content"])
 
 
 def test_none_offers_no_tools(piece_server):
