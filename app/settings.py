@@ -2,17 +2,28 @@
 
 import json
 import logging
+import os
 import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ByteSize, Field, TypeAdapter, ValidationError, field_validator
+from pydantic import (
+    BeforeValidator,
+    ByteSize,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from adapters.errors import LoraplexError
 
 ENV_PREFIX = "LORAPLEX_"
+VLLM_KEY_VARIABLE = "VLLM_API_KEY"
+"""This is read however the server is started. Ignoring it would leave a moved server open."""
 
 log = logging.getLogger("loraplex")
 
@@ -28,6 +39,21 @@ def _parse_size(value: object) -> int:
 
 
 Size = Annotated[int, BeforeValidator(_parse_size)]
+
+
+def one_or_several(value: str | list[str] | None) -> list[str]:
+    """Return the items of a setting that was released with one value and now takes several.
+
+    Text is one item, even with commas or spaces in it, unless it is a JSON array of strings.
+    """
+    if value is None:
+        return []
+    if isinstance(value, list):
+        return value
+    try:
+        return TypeAdapter(list[str]).validate_json(value)
+    except ValidationError:
+        return [value]
 
 
 def _flag(default: Any, group: str, metavar: str | None, text: str, **checks: Any) -> Any:
@@ -151,8 +177,8 @@ class Settings(BaseSettings):
 
     host: str = _flag("127.0.0.1", "Server", "ADDRESS", "0.0.0.0 listens on every interface.")
     port: int = _flag(8000, "Server", "PORT", "0 takes any free port.", ge=0, le=65535)
-    api_key: str | None = _flag(
-        None, "Server", "KEY", "Bearer key for everything but health checks.", repr=False
+    api_key: str | list[str] | None = _flag(
+        None, "Server", "KEY...", "Bearer keys for everything but health checks.", repr=False
     )
     admin_key: str | None = _flag(
         None, "Server", "KEY", "Bearer key that enables loading and unloading.", repr=False
@@ -189,9 +215,14 @@ class Settings(BaseSettings):
                 if field == "model":
                     faults.append("name a model: loraplex serve MODEL")
                     continue
-                source = flag_name(field) if field in flags else variable_name(field)
+                source = flag_name(field) if field in flags else _variable_in_use(field)
                 faults.append(f"{source}: {fault['msg'].removeprefix('Value error, ')}")
             raise LoraplexError("; ".join(faults)) from None
+
+    @property
+    def api_keys(self) -> list[str]:
+        """Return every valid API key. `api_key` is text if there is one, and a list if more."""
+        return [self.api_key] if isinstance(self.api_key, str) else self.api_key or []
 
     @property
     def engine_options(self) -> dict[str, Any]:
@@ -202,6 +233,13 @@ class Settings(BaseSettings):
             with suppress(ValueError):
                 options[key] = json.loads(options[key])
         return options
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fall_back_on_vllms_key(cls, given: dict[str, Any]) -> dict[str, Any]:
+        if given.get("api_key") is None and (key := os.environ.get(VLLM_KEY_VARIABLE)):
+            return given | {"api_key": [key]}
+        return given
 
     @field_validator("adapters", "adapter", "pin", "engine_option", mode="before")
     @classmethod
@@ -235,13 +273,20 @@ class Settings(BaseSettings):
                 raise ValueError(f"{pair!r} needs a name, then '=', then a value")
         return pairs
 
-    @field_validator("api_key", "admin_key")
+    @field_validator("api_key")
     @classmethod
-    def _check_key(cls, key: str | None) -> str | None:
-        # A key read from a file usually ends with a newline, which no header can carry.
-        if key is not None and not re.fullmatch(r"[ -~]+", key := key.strip()):
-            raise ValueError("a key is one or more printable ASCII characters")
-        return key
+    def _check_api_keys(cls, value: str | list[str] | None) -> str | list[str] | None:
+        if value is None:
+            return None
+        keys = [_checked_key(key) for key in one_or_several(value)]
+        if not keys:
+            raise ValueError("the list is empty; give at least one key")
+        return keys[0] if len(keys) == 1 else keys
+
+    @field_validator("admin_key")
+    @classmethod
+    def _check_admin_key(cls, key: str | None) -> str | None:
+        return None if key is None else _checked_key(key)
 
     @field_validator("port", mode="before")
     @classmethod
@@ -253,6 +298,20 @@ class Settings(BaseSettings):
             )
             return cls.model_fields["port"].default
         return value
+
+
+def _checked_key(key: str) -> str:
+    # A key read from a file usually ends with a newline, which no header can carry.
+    key = key.strip()
+    if not re.fullmatch(r"[ -~]+", key):
+        raise ValueError("a key is one or more printable ASCII characters")
+    return key
+
+
+def _variable_in_use(field: str) -> str:
+    if field == "api_key" and not os.environ.get(variable_name(field)):
+        return VLLM_KEY_VARIABLE
+    return variable_name(field)
 
 
 def flag_name(field: str) -> str:

@@ -14,9 +14,9 @@ def api_key_refusal(headers: Headers, settings: Settings) -> ApiError | None:
     """Return a 401 error if the request lacks a required key. The admin key is accepted too."""
     if settings.api_key is None:
         return None
-    # Both keys are always compared, so that the time taken does not tell which one matched.
-    has_api_key = _bears(headers, settings.api_key)
-    has_admin_key = _bears(headers, settings.admin_key)
+    # All keys are always compared, so that the time taken does not tell which one matched.
+    has_api_key = _bears(headers, settings.api_keys)
+    has_admin_key = _bears(headers, [settings.admin_key] if settings.admin_key else [])
     if has_api_key or has_admin_key:
         return None
     return _unauthorized("API key", "--api-key")
@@ -28,21 +28,21 @@ async def require_admin(request: Request) -> None:
     if settings.admin_key is None:
         message = "Changing adapters over HTTP is off. Start the server with --admin-key."
         raise ApiError(message, status=403, code="admin_key_not_set")
-    if _bears(request.headers, settings.admin_key):
+    if _bears(request.headers, [settings.admin_key]):
         return
-    if _bears(request.headers, settings.api_key):
+    if _bears(request.headers, settings.api_keys):
         message = "The API key cannot change adapters. Send the key given to --admin-key."
         raise ApiError(message, status=403, code="admin_key_required")
     raise _unauthorized("admin key", "--admin-key")
 
 
-def _bears(headers: Headers, key: str | None) -> bool:
-    if key is None:
-        return False
+def _bears(headers: Headers, keys: list[str]) -> bool:
+    """Return whether the request carries one of these keys."""
     scheme, _, token = headers.get("authorization", "").partition(" ")
     # Digests are compared so that the time taken does not reveal the key's length either.
-    sent, expected = (sha256(text.encode()).digest() for text in (token.strip(), key))
-    return compare_digest(sent, expected) and scheme.lower() == "bearer"
+    sent = sha256(token.strip().encode()).digest()
+    matches = [compare_digest(sent, sha256(key.encode()).digest()) for key in keys]
+    return any(matches) and scheme.lower() == "bearer"
 
 
 def _unauthorized(what: str, flag: str) -> ApiError:

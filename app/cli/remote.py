@@ -7,6 +7,7 @@ import msgspec
 import typer
 
 from adapters.errors import LoraplexError
+from app.settings import VLLM_KEY_VARIABLE, one_or_several
 
 if TYPE_CHECKING:
     from aiohttp import ClientResponse
@@ -17,7 +18,10 @@ Url = Annotated[
 ApiKey = Annotated[
     str | None,
     typer.Option(
-        "--api-key", envvar="LORAPLEX_API_KEY", metavar="KEY", help="The server's bearer key."
+        "--api-key",
+        envvar=["LORAPLEX_API_KEY", VLLM_KEY_VARIABLE],
+        metavar="KEY",
+        help="The server's bearer key.",
     ),
 ]
 
@@ -36,7 +40,9 @@ def server_root(url: str) -> str:
 
 
 def auth_headers(api_key: str | None) -> dict[str, str]:
-    return {"Authorization": f"Bearer {api_key.strip()}"} if api_key else {}
+    """Return the header for a key. Of a variable that lists several keys, the first is sent."""
+    keys = one_or_several(api_key or None)
+    return {"Authorization": f"Bearer {keys[0].strip()}"} if keys else {}
 
 
 class ErrorBody(NamedTuple):

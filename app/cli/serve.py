@@ -50,7 +50,7 @@ def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
             kind, flag = bool, f"{flag}/--no-{flag[2:]}"
             if field.default is not None:
                 text = f"{text} Default: {'on' if field.default else 'off'}."
-        elif get_origin(field.annotation) is list:
+        elif get_origin(field.annotation) is list or name == "api_key":
             kind, text = list[str], f"{text} Repeatable."
         elif field.default not in (None, {}):
             text = f"{text} Default: {field.default}."

@@ -7,6 +7,7 @@ from pydantic import ByteSize
 
 from adapters.sources.folders import printable
 from app.runtime.acceptor import max_requests
+from app.settings import Settings
 from engines.protocol import EngineInfo
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ def summarize(service: "Service", listener: socket.socket) -> dict[str, str]:
         "memory": ", ".join(sizes) or "not reported by this engine",
         "batching": ", ".join(limits),
         "adapters": _adapters(service.registry.names(), settings.pin),
-        "keys": f"API key {_on(settings.api_key)}, admin key {_on(settings.admin_key)}",
+        "keys": _keys(settings),
         "requests": f"up to {max_requests():,} at once, by the limit on open files",
         "url": f"{url}/v1",
         "dashboard": f"{url}/dashboard",
@@ -87,5 +88,11 @@ def _size(nbytes: int) -> str:
     return ByteSize(nbytes).human_readable(separator=" ")
 
 
-def _on(key: str | None) -> str:
-    return "set" if key else "not set"
+def _keys(settings: Settings) -> str:
+    count = len(settings.api_keys)
+    api = f"{count} API keys" if count > 1 else "API key"
+    return f"{api} {_set(count > 0)}, admin key {_set(settings.admin_key is not None)}"
+
+
+def _set(is_set: bool) -> str:
+    return "set" if is_set else "not set"

@@ -5,7 +5,7 @@ from transformers import AutoTokenizer
 
 from app.generation.tokenizer import Tokenizer
 from tests.app.api.pieces import make_piece_model
-from tests.app.support import ADMIN_KEY, API_KEY
+from tests.app.support import ADMIN_KEY, API_KEY, SECOND_KEY
 from tests.support.server import Server
 
 
@@ -13,7 +13,7 @@ from tests.support.server import Server
 def guarded(tiny_model, tiny_adapters):
     """Both keys, JSON logs, a short queue, and room for one adapter."""
     flags = ["--adapters", tiny_adapters, "--max-loras", 1, "--log-format", "json"]
-    flags += ["--max-queue", 6, "--max-queue-per-adapter", 2]
+    flags += ["--max-queue", 6, "--max-queue-per-adapter", 2, "--api-key", SECOND_KEY]
     env = {"LORAPLEX_ADMIN_KEY": ADMIN_KEY}
     with Server(tiny_model, *flags, api_key=API_KEY, env=env) as running:
         yield running

@@ -12,6 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support.server import ROOT
 
 API_KEY = "user-key-4f9a"
+SECOND_KEY = "second key, 90b2"
 ADMIN_KEY = "admin-key-77c1"
 
 

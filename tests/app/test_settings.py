@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from adapters.errors import LoraplexError
-from app.cli.remote import server_root
+from app.cli.remote import auth_headers, server_root
 from app.server import engine_config
 from app.settings import Settings, flag_name
 from engines.protocol import EngineConfig
@@ -108,6 +108,8 @@ def test_the_port_that_kubernetes_sets_is_ignored_with_a_warning(monkeypatch, ca
         ("drain_timeout", "nan"),
         ("engine", "vllm"),
         ("api_key", ""),
+        ("api_key", "[]"),
+        ("api_key", ["a", " "]),
         ("served_model_name", ""),
     ],
 )
@@ -121,6 +123,40 @@ def test_a_bad_variable_is_refused_by_its_own_name_and_a_key_is_not_repeated(mon
     with pytest.raises(LoraplexError, match=r"^LORAPLEX_API_KEY: ") as error:
         settings()
     assert "secret" not in str(error.value)
+
+
+def test_vllms_variable_is_the_key_unless_ours_is_given(parse, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "theirs")
+    assert parse("m").api_key == Settings(model="m").api_key == settings().api_key == "theirs"
+    assert Settings(model="m", api_key=None).api_keys == ["theirs"]
+    assert parse("m", "--api-key", "flag").api_keys == ["flag"]
+    monkeypatch.setenv("LORAPLEX_API_KEY", "")
+    assert settings().api_keys == ["theirs"]
+    monkeypatch.setenv("LORAPLEX_API_KEY", "ours")
+    assert settings().api_keys == ["ours"]
+
+
+def test_a_bad_key_in_vllms_variable_is_refused_by_that_name(monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "secret\u00e9")
+    with pytest.raises(LoraplexError, match=r"^VLLM_API_KEY: ") as error:
+        settings()
+    assert "secret" not in str(error.value)
+
+
+def test_there_can_be_several_keys(parse, monkeypatch):
+    assert parse("m", "--api-key", "a", "--api-key", "b").api_keys == ["a", "b"]
+    monkeypatch.setenv("LORAPLEX_API_KEY", '["a", "b,c"]')
+    assert settings().api_keys == ["a", "b,c"]
+    assert auth_headers('["a", "b,c"]') == {"Authorization": "Bearer a"}
+
+
+@pytest.mark.parametrize("key", ["a,b", "a b", "[a", "[1]", "123"])
+def test_a_key_stays_whole_whatever_it_holds(parse, monkeypatch, key):
+    assert parse("m", "--api-key", key).api_key == Settings(model="m", api_key=key).api_key == key
+    assert auth_headers(key) == {"Authorization": f"Bearer {key}"}
+    for variable in "VLLM_API_KEY", "LORAPLEX_API_KEY":
+        monkeypatch.setenv(variable, key)
+        assert settings().api_keys == [key]
 
 
 def test_a_key_loses_the_newline_that_its_file_ended_with():

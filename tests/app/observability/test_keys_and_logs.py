@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from app.observability.logs import TextFormatter
-from tests.app.support import ADMIN_KEY, API_KEY, complete
+from tests.app.support import ADMIN_KEY, API_KEY, SECOND_KEY, complete
 from tests.support.server import eventually
 
 HEALTH = ["/health", "/health/live", "/v2/health/ready", "/v2/health/live"]
@@ -38,7 +38,7 @@ def test_everything_else_needs_either_key(guarded, path):
         refused = guarded.http.get(path, headers={"Authorization": wrong})
         assert refused.status_code == 401
         assert refused.headers["WWW-Authenticate"] == "Bearer"
-    for right in [f"Bearer {API_KEY}", f"bearer {ADMIN_KEY}"]:
+    for right in [f"Bearer {API_KEY}", f"Bearer {SECOND_KEY}", f"bearer {ADMIN_KEY}"]:
         assert guarded.http.get(path, headers={"Authorization": right}).status_code == 200
 
 
