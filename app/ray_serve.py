@@ -8,7 +8,7 @@ body and passes the request on. Each replica is the whole server, called as an A
 
 import asyncio
 import zlib
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -24,6 +24,7 @@ from app.api import limits
 from app.observability.logs import configure_logs
 from app.runtime.engine_choice import make_engine
 from app.server import Server
+from app.serving.names import without_base
 from app.settings import Settings
 
 ROUTING_KEYS = 4096
@@ -48,26 +49,31 @@ class _Names(msgspec.Struct):
     lora: str | None = None
 
 
-def routing_key(body: bytes, base_name: str) -> str:
+def routing_key(body: bytes, base_name: str, aliases: Sequence[str] = ()) -> str:
     """Return the key by which Ray routes a request to a replica that has its adapter.
 
-    The key is empty if the body names no adapter, and Ray then chooses by load.
+    The key is empty if the body names no adapter, and Ray then chooses by load. `aliases` are
+    the base model's other names.
     """
     try:
         names = msgspec.json.decode(body, type=_Names)
     except (msgspec.MsgspecError, ValueError, RecursionError):
         # The replica will tell the client what is wrong with the body.
         return ""
-    name = names.lora or (names.model or base_name).removeprefix(f"{base_name}:")
-    return "" if name == base_name else str(zlib.crc32(name.encode()) % ROUTING_KEYS)
+    base_names = [base_name, *aliases]
+    if not names.lora and (names.model or base_name) in base_names:
+        return ""
+    name = names.lora or without_base(names.model or "", base_names)
+    return str(zlib.crc32(name.encode()) % ROUTING_KEYS)
 
 
 class Ingress:
     """The ingress passes each request to a replica, which it picks by the request's adapter."""
 
-    def __init__(self, replicas: Any, base_name: str) -> None:
+    def __init__(self, replicas: Any, base_name: str, aliases: Sequence[str] = ()) -> None:
         self._replicas = replicas
         self._base_name = base_name
+        self._aliases = aliases
 
     async def __call__(self, request: Request) -> Response:
         received = bytearray()
@@ -77,7 +83,7 @@ class Ingress:
                 # This much is enough for the replica to answer 413.
                 break
         body = bytes(received)
-        key = routing_key(body, self._base_name)
+        key = routing_key(body, self._base_name, self._aliases)
         scope = {name: request.scope[name] for name in _SCOPE_KEYS}
         parts = self._replicas.options(stream=True, multiplexed_model_id=key).remote(scope, body)
         # When a client leaves, Ray cancels this call, and with it the replica's.
@@ -168,4 +174,5 @@ def build(arguments: Mapping[str, Any]) -> Any:
         ray_actor_options={"num_cpus": 0},
         graceful_shutdown_timeout_s=settings.drain_timeout,
     )
-    return ingress.bind(replicas.bind(settings), settings.served_model_name or settings.model)
+    base_name, *aliases = settings.base_names
+    return ingress.bind(replicas.bind(settings), base_name, aliases)

@@ -51,7 +51,7 @@ class Server:
         self.settings = settings
         self.lifecycle = Lifecycle()
         self._make_engine = make_engine
-        self._metrics = Metrics(settings.served_model_name or settings.model)
+        self._metrics = Metrics(settings.base_names[0])
         self._registry: Registry | None = None
         self._cleanup = AsyncExitStack()
         self._middleware = RequestMiddleware(

@@ -73,12 +73,8 @@ class Settings(BaseSettings):
     )
 
     model: str = Field(min_length=1, description="A Hugging Face model id, or a folder.")
-    served_model_name: str | None = _flag(
-        None,
-        "Model",
-        "NAME",
-        "The base model's name in requests. Default: MODEL as typed.",
-        min_length=1,
+    served_model_name: str | list[str] | None = _flag(
+        None, "Model", "NAME...", "The base model's names in requests. Default: MODEL as typed."
     )
     revision: str | None = _flag(
         None, "Model", "REVISION", "A branch, tag or commit of a Hub model.", min_length=1
@@ -220,6 +216,12 @@ class Settings(BaseSettings):
             raise LoraplexError("; ".join(faults)) from None
 
     @property
+    def base_names(self) -> list[str]:
+        """Return the names to which the base model answers. Replies and metrics use the first."""
+        names = self.served_model_name or self.model
+        return [names] if isinstance(names, str) else names
+
+    @property
     def api_keys(self) -> list[str]:
         """Return every valid API key. `api_key` is text if there is one, and a list if more."""
         return [self.api_key] if isinstance(self.api_key, str) else self.api_key or []
@@ -272,6 +274,16 @@ class Settings(BaseSettings):
             if not all(pair.partition("=")):
                 raise ValueError(f"{pair!r} needs a name, then '=', then a value")
         return pairs
+
+    @field_validator("served_model_name")
+    @classmethod
+    def _check_names(cls, value: str | list[str] | None) -> str | list[str] | None:
+        if value is None:
+            return None
+        names = list(dict.fromkeys(one_or_several(value)))
+        if not names or not all(names):
+            raise ValueError("a name cannot be empty")
+        return names[0] if len(names) == 1 else names
 
     @field_validator("api_key")
     @classmethod

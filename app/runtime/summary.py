@@ -33,7 +33,7 @@ def summarize(service: "Service", listener: socket.socket) -> dict[str, str]:
     if info.max_loras is not None:
         limits.append(f"--max-loras {info.max_loras}")
     return {
-        "model": f"{service.registry.base_name}, {info.max_model_len:,} tokens of context",
+        "model": f"{' or '.join(settings.base_names)}, {info.max_model_len:,} tokens of context",
         "engine": _engine(info),
         "device": _device(info),
         **({"weights": _weights(info)} if info.quantization else {}),

@@ -23,7 +23,6 @@ def open_disk(settings: Settings) -> Disk:
 
 async def check_adapter_flags(settings: Settings) -> None:
     """Raise an `AdapterError` that names the flag at fault. Nothing is downloaded."""
-    base_name = settings.served_model_name or settings.model
     disk = open_disk(settings)
     with closing(AdapterFolders(settings.adapters, disk)) as folders:
         await folders.check_roots()
@@ -32,7 +31,7 @@ async def check_adapter_flags(settings: Settings) -> None:
             name, _, source = flag.partition("=")
             named.add(name)
             with blaming(f"--adapter {flag}"):
-                if problem := name_problem(name, base_name):
+                if problem := name_problem(name, settings.base_names):
                     raise AdapterError(problem)
                 await disk.look(source, partial(_check_if_local, source))
         for name in settings.pin:

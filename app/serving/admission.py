@@ -14,6 +14,7 @@ from app.generation.job import RequestHead
 from app.observability.metrics import Metrics, Outcome
 from app.observability.remedies import QueueLimit, queue_message
 from app.serving.lifecycle import Lifecycle
+from app.serving.names import without_base
 from app.settings import Settings
 from engines.protocol import Summary
 
@@ -116,7 +117,7 @@ class Admission:
         self.in_flight_by_model: Counter[str] = Counter()
         self.active_at = 0.0
         """This is the `time.perf_counter()` at which a token last came, or an idle spell ended."""
-        self._base_name = settings.served_model_name or settings.model
+        self._base_names = settings.base_names
         self._max_running = max_running
         self._metrics = metrics
         self._lifecycle = lifecycle
@@ -163,7 +164,7 @@ class Admission:
     def count_unusable(self, head: RequestHead) -> None:
         """Count a request that was refused before admission because its adapter is unusable."""
         # Such a folder's name may not be text, which would break every later scrape.
-        name = printable(head.lora or (head.model or "").removeprefix(f"{self._base_name}:"))
+        name = printable(head.lora or without_base(head.model or "", self._base_names))
         self._metrics.count_request(name, "refused")
         self._metrics.count_refusal(name, "invalid")
 

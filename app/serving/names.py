@@ -1,15 +1,15 @@
 """This module says what may name an adapter, and how `model` and `lora` choose one."""
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 
 from app.errors import ApiError
 
 MAX_NAME = 255
 
 
-def name_problem(name: str, base_name: str) -> str | None:
+def name_problem(name: str, base_names: Sequence[str]) -> str | None:
     """Return why this cannot be an adapter's name, or None if it can."""
-    if name == base_name:
+    if name in base_names:
         return "The base model has this name. Rename the adapter, or set --served-model-name."
     if "," in name:
         return "The name has a comma, which routers take for a list of adapters. Rename it."
@@ -19,12 +19,12 @@ def name_problem(name: str, base_name: str) -> str | None:
 
 
 def choose_adapter(
-    model: str | None, lora: str | None, base_name: str, known: Container[str]
+    model: str | None, lora: str | None, base_names: Sequence[str], known: Container[str]
 ) -> tuple[str | None, str]:
     """Return the adapter's name, or None for the base model, and the field that gave it."""
-    if model is None or model == base_name:
+    if model is None or model in base_names:
         return lora, "lora"
-    name = model if model in known else model.removeprefix(f"{base_name}:")
+    name = model if model in known else without_base(model, base_names)
     if lora is None or lora == name:
         return name, "model"
     if name not in known:
@@ -34,6 +34,13 @@ def choose_adapter(
         "Name one.",
         param="lora",
     )
+
+
+def without_base(model: str, base_names: Sequence[str]) -> str:
+    """Return the adapter's part of `BASE:ADAPTER`, and any other text as it is."""
+    # A base name can itself hold a colon, as `llama` and `llama:8b` do, so the longest one counts.
+    prefixes = [f"{name}:" for name in base_names if model.startswith(f"{name}:")]
+    return model.removeprefix(max(prefixes, key=len, default=""))
 
 
 def not_found(name: str, param: str, *, unloaded: bool = False) -> ApiError:

@@ -47,7 +47,8 @@ class Registry:
         *,
         settle: float = SETTLE_SECONDS,
     ) -> None:
-        self.base_name = settings.served_model_name or settings.model
+        self.base_names = settings.base_names
+        self.base_name = self.base_names[0]
         self.in_flight: Counter[str] = Counter()
         """This counts the running requests for each adapter name, over all its versions."""
         self._settings = settings
@@ -98,7 +99,7 @@ class Registry:
     def names(self) -> list[str]:
         """Return the names that /v1/models lists."""
         served = (name for name, e in self._entries.items() if not (e.unloaded or e.missing))
-        return sorted(name for name in served if not name_problem(name, self.base_name))
+        return sorted(name for name in served if not name_problem(name, self.base_names))
 
     async def refresh_all(self) -> Mapping[str, RegistryEntry]:
         """Refresh the names whose folders have changed, and return every entry."""
@@ -111,7 +112,7 @@ class Registry:
         This raises an `ApiError` if the name is unknown or its folder is unusable, and
         `AdapterUnavailableError` if the disk cannot tell just now.
         """
-        name, param = choose_adapter(model, lora, self.base_name, self._entries)
+        name, param = choose_adapter(model, lora, self.base_names, self._entries)
         if name is None:
             return None
         entry = self._entries.get(name)
@@ -210,7 +211,7 @@ class Registry:
         `clash` is the error to raise if the name has another folder, or None to replace that
         folder.
         """
-        if problem := name_problem(name, self.base_name):
+        if problem := name_problem(name, self.base_names):
             raise AdapterError(problem)
         old, before = self._entries.get(name, RegistryEntry()), await self._folders.state(name)
         same = await self._disk.look(folder, partial(_is_of, before.ref, folder))
@@ -295,7 +296,7 @@ class Registry:
             self._spawn(self._pin(entry.ref))
 
     def _validate_files(self, ref: AdapterRef, thorough: bool) -> None:
-        if problem := name_problem(ref.name, self.base_name):
+        if problem := name_problem(ref.name, self.base_names):
             raise AdapterError(problem)
         check_files(Path(ref.path))
         if thorough:

@@ -16,9 +16,10 @@ _STARTED = int(time.time())
 
 @router.get("/v1/models")
 async def list_models(request: Request) -> Response:
-    """List the base model first, then the adapters."""
+    """List the base model first, under each of its names, and then the adapters."""
     service = service_of(request)
-    cards = [_card(service, name) for name in (None, *service.registry.names())]
+    names = [*service.registry.base_names, *service.registry.names()]
+    cards = [_card(service, name) for name in names]
     return json_response({"object": "list", "data": cards})
 
 
@@ -29,16 +30,16 @@ async def retrieve_model(request: Request, model: str) -> Response:
         return await list_models(request)
     service = service_of(request)
     adapter = await service.registry.resolve(model, None)
-    return json_response(_card(service, adapter.name if adapter else None))
+    return json_response(_card(service, adapter.name if adapter else model))
 
 
-def _card(service: Service, adapter: str | None) -> Json:
-    base = service.registry.base_name
+def _card(service: Service, name: str) -> Json:
+    registry = service.registry
     return {
-        "id": adapter or base,
+        "id": name,
         "object": "model",
         "created": _STARTED,
         "owned_by": "loraplex",
-        "parent": base if adapter else None,
+        "parent": None if name in registry.base_names else registry.base_name,
         "max_model_len": service.engine.info.max_model_len,
     }

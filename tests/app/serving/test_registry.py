@@ -72,6 +72,19 @@ async def test_an_adapter_is_chosen_in_three_ways(started, shelf):
             assert (await refused(registry, model, lora)).status == 404
 
 
+async def test_the_base_model_answers_to_each_of_its_names(started, shelf):
+    async with started(adapters=[shelf], served_model_name=["llama", "llama:8b", "b"]) as registry:
+        assert registry.base_name == "llama"
+        ref = await registry.resolve("a", None)
+        for name in "llama", "llama:8b", "b":
+            assert await registry.resolve(name, None) is None
+            assert await registry.resolve(name, "a") == ref
+            assert await registry.resolve(f"{name}:a", None) == ref
+        # The folder `b` has one of the base model's names.
+        assert registry.names() == ["a"]
+        assert (await refused(registry, "base")).status == 404
+
+
 async def test_names_never_reach_outside_the_folders(started, shelf, versions):
     put(versions[2], shelf / ".hidden")
     put(versions[2], shelf / "a/inner")
