@@ -68,6 +68,12 @@ class Server:
         """
         settings = self.settings
         await check_adapter_flags(settings)
+        if settings.loads_from_anywhere:
+            log.warning(
+                "With --allow-runtime-lora-updating and no --adapters, anyone %s can load any "
+                "folder of this machine or any Hub id. --adapters DIR keeps loads within DIR.",
+                "with an API key" if settings.api_keys else "who can reach the port",
+            )
         checkpoint, tokenizer, config = await asyncio.to_thread(_open_model, settings)
         engine = await asyncio.to_thread(self._make_engine, config, self._on_event)
         self._cleanup.push_async_callback(engine.close)
@@ -146,6 +152,7 @@ def engine_config(
     settings: Settings, folder: Path, tokenizer: "Tokenizer", tokenizer_folder: Path | None = None
 ) -> EngineConfig:
     """Build the engine's config. Each setting is copied to the field of the same name."""
+    loads_over_http = bool(settings.admin_key) or settings.allow_runtime_lora_updating
     shared = set(EngineConfig.__struct_fields__) - {"model", "tokenizer"}
     return EngineConfig(
         model=str(folder),
@@ -153,7 +160,7 @@ def engine_config(
         eos_token_ids=tokenizer.eos_token_ids,
         unknown_token_ids=tokenizer.unknown_token_ids,
         options=settings.engine_options,
-        expects_adapters=bool(settings.adapters or settings.adapter or settings.admin_key),
+        expects_adapters=bool(settings.adapters or settings.adapter or loads_over_http),
         **settings.model_dump(include=shared),
     )
 

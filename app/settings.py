@@ -142,6 +142,9 @@ class Settings(BaseSettings):
     adapter_read_timeout: float = _flag(
         60.0, "Adapters", "SECONDS", "A read that takes longer is a 503 for its requests.", gt=0
     )
+    allow_runtime_lora_updating: bool = _flag(
+        False, "Adapters", None, "Loading and unloading over HTTP need no admin key."
+    )
 
     max_model_len: int | None = _flag(
         None, "Batching", "N", "Most tokens in a prompt and its completion together.", gt=1
@@ -179,6 +182,7 @@ class Settings(BaseSettings):
     admin_key: str | None = _flag(
         None, "Server", "KEY", "Bearer key that enables loading and unloading.", repr=False
     )
+    public_metrics: bool = _flag(False, "Server", None, "/metrics needs no key.")
     drain_delay: float = _flag(
         2.0, "Server", "SECONDS", "How long new requests are accepted after SIGTERM.", ge=0
     )
@@ -225,6 +229,11 @@ class Settings(BaseSettings):
     def api_keys(self) -> list[str]:
         """Return every valid API key. `api_key` is text if there is one, and a list if more."""
         return [self.api_key] if isinstance(self.api_key, str) else self.api_key or []
+
+    @property
+    def loads_from_anywhere(self) -> bool:
+        """Return whether the load route takes any folder or Hub id, as vLLM's does."""
+        return self.allow_runtime_lora_updating and not self.adapters
 
     @property
     def engine_options(self) -> dict[str, Any]:

@@ -25,8 +25,14 @@ def api_key_refusal(headers: Headers, settings: Settings) -> ApiError | None:
 async def require_admin(request: Request) -> None:
     """Refuse a request that lacks the admin key. Routes that change adapters depend on this."""
     settings: Settings = request.app.state.service.settings
+    if settings.allow_runtime_lora_updating:
+        # The middleware has already checked the API key, if there is one.
+        return
     if settings.admin_key is None:
-        message = "Changing adapters over HTTP is off. Start the server with --admin-key."
+        message = (
+            "Changing adapters over HTTP is off. Start the server with --admin-key, or with "
+            "--allow-runtime-lora-updating."
+        )
         raise ApiError(message, status=403, code="admin_key_not_set")
     if _bears(request.headers, [settings.admin_key]):
         return

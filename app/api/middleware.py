@@ -45,6 +45,9 @@ class RequestMiddleware:
         self._settings = settings
         self._lifecycle = lifecycle
         self._metrics = metrics
+        self._keyless_paths = KEYLESS_PATHS
+        if settings.public_metrics:
+            self._keyless_paths |= {"/metrics"}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -71,7 +74,7 @@ class RequestMiddleware:
             await send(message)
 
         path = scope["path"]
-        refusal = None if path in KEYLESS_PATHS else api_key_refusal(headers, self._settings)
+        refusal = None if path in self._keyless_paths else api_key_refusal(headers, self._settings)
         if refusal is None and path not in PROBE_PATHS:
             refusal = lifecycle.refusal()
         app = error_response(refusal) if refusal else self.app

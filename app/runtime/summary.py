@@ -91,7 +91,14 @@ def _size(nbytes: int) -> str:
 def _keys(settings: Settings) -> str:
     count = len(settings.api_keys)
     api = f"{count} API keys" if count > 1 else "API key"
-    return f"{api} {_set(count > 0)}, admin key {_set(settings.admin_key is not None)}"
+    parts = [f"{api} {_set(count > 0)}, admin key {_set(settings.admin_key is not None)}"]
+    if settings.allow_runtime_lora_updating:
+        parts.append("loading and unloading need no admin key")
+    if settings.api_keys and settings.public_metrics:
+        parts.append("/metrics needs no key")
+    elif settings.api_keys:
+        parts.append("/metrics needs a key, unless --public-metrics")
+    return "; ".join(parts)
 
 
 def _set(is_set: bool) -> str:

@@ -4,9 +4,11 @@ import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import partial
+from pathlib import Path
 
 from adapters.errors import AdapterError
 from adapters.sources.disk import Disk
+from adapters.sources.faults import raise_if_passing
 from adapters.sources.folders import AdapterFolders
 from adapters.sources.hub import fetch_adapter
 from adapters.sources.precheck import check_files
@@ -49,6 +51,17 @@ def fetch_named_adapters(settings: Settings) -> None:
     for flag in settings.adapter:
         with blaming(f"--adapter {flag}"):
             fetch_adapter(flag.partition("=")[2])
+
+
+def fetch_for_client(source: str) -> Path:
+    """Return the folder or Hub id that the load route names, as --adapter would. This blocks."""
+    if not source.isprintable():
+        raise AdapterError(f"{source!r} is neither a folder nor a Hub id such as owner/repo.")
+    try:
+        return fetch_adapter(source)
+    except OSError as error:
+        raise_if_passing(error)
+        raise AdapterError(f"Cannot open {source}: {error.strerror}. Check the path.") from None
 
 
 @contextmanager

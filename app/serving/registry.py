@@ -22,7 +22,7 @@ from adapters.sources.hub import fetch_adapter
 from adapters.sources.precheck import check_files, check_tokens
 from app.errors import ApiError
 from app.generation.tokenizer import Tokenizer
-from app.serving.adapter_flags import NO_SUCH_PIN, blaming, open_disk
+from app.serving.adapter_flags import NO_SUCH_PIN, blaming, fetch_for_client, open_disk
 from app.serving.entry import EntryState, RegistryEntry
 from app.serving.names import choose_adapter, name_problem, not_found
 from app.serving.watcher import WATCH_SECONDS, Watcher
@@ -86,7 +86,7 @@ class Registry:
                     raise AdapterError(_COPYING if entry.copying else entry.error)
                 entry.info = await self._engine.load_adapter(entry.ref, pinned=True)
                 entry.pinned = True
-        if self._folders.roots or self._from_flags:
+        if self._folders.roots or self._from_flags or self._settings.loads_from_anywhere:
             self._spawn(self._watcher.watch())
 
     async def close(self) -> None:
@@ -181,7 +181,7 @@ class Registry:
         """Serve the folder at `path` under `name`. If it is refused, the name stays as it was."""
         clash = f"{name!r} already names another folder. Set load_inplace to replace it."
         with self._logging_faults(name):
-            folder = await self._folders.confine(path)
+            folder = await self._locate(path)
             async with self._admin.setdefault(name, asyncio.Lock()):
                 return await self._load(
                     name, folder, clash=None if inplace else clash, pinned=pinned
@@ -202,6 +202,12 @@ class Registry:
                     if name in self._from_flags:
                         self._folders.named[name] = self._from_flags[name]
                     self._adopt(name, entry, await self._folders.state(name), EntryState.UNLOADED)
+
+    async def _locate(self, path: str) -> Path:
+        """Return the folder that a client's `path` stands for, if the flags let it name that."""
+        if self._settings.loads_from_anywhere:
+            return await self._disk.look(path, partial(fetch_for_client, path))
+        return await self._folders.confine(path)
 
     async def _load(
         self, name: str, folder: Path, *, clash: str | None, pinned: bool | None

@@ -25,20 +25,28 @@ router = APIRouter(tags=["adapters"])
 _ADMIN = [Depends(require_admin)]
 
 
-class UnloadBody(BaseModel):
+class _NamedBody(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid")
 
     lora_name: str = Field(min_length=1, max_length=MAX_NAME)
 
 
-class LoadBody(UnloadBody):
+class UnloadBody(_NamedBody):
+    lora_int_id: int | None = Field(None, description="Has no effect: the name decides.")
+
+
+class LoadBody(_NamedBody):
     lora_path: str = Field(
         min_length=1,
         max_length=4096,
-        description="A folder under an --adapters folder: its whole path, or relative to that one.",
+        description="A folder under an --adapters folder: its whole path, or relative to that one. "
+        "With --allow-runtime-lora-updating and no --adapters, any folder or Hub id.",
     )
     load_inplace: bool | None = Field(None, description="Replace what the name stands for now.")
     pinned: bool | None = Field(None, description="Never evict it. Left out, a pin stays as it is.")
+    is_3d_lora_weight: bool | None = Field(
+        None, description="Has no effect: the adapter's files tell their own layout."
+    )
 
 
 class AdapterCard(Struct):

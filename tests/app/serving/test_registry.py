@@ -85,6 +85,21 @@ async def test_the_base_model_answers_to_each_of_its_names(started, shelf):
         assert (await refused(registry, "base")).status == 404
 
 
+async def test_runtime_updating_stays_within_the_folders_if_there_are_any(started, shelf):
+    outside = shelf.parent / "secret"
+    async with started(adapters=[shelf], allow_runtime_lora_updating=True) as registry:
+        with pytest.raises(AdapterError, match="not under an --adapters folder"):
+            await registry.load("c", str(outside), inplace=False, pinned=None)
+    async with started(allow_runtime_lora_updating=True) as registry:
+        await registry.load("c", str(outside), inplace=False, pinned=None)
+        assert (await registry.resolve("c", None)).path == str(outside)
+        for path in str(shelf / "gone"), str(shelf), "~\0", "/" + "x" * 300:
+            with pytest.raises(AdapterError):
+                await registry.load("d", path, inplace=False, pinned=None)
+        await registry.unload("c")
+        assert registry.names() == []
+
+
 async def test_names_never_reach_outside_the_folders(started, shelf, versions):
     put(versions[2], shelf / ".hidden")
     put(versions[2], shelf / "a/inner")
