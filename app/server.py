@@ -26,6 +26,7 @@ from app.sandbox.messages import Setup
 from app.serving.adapter_flags import check_adapter_flags, fetch_named_adapters
 from app.serving.admission import Admission
 from app.serving.lifecycle import Lifecycle
+from app.serving.request_defaults import read_request_defaults
 from app.settings import Settings
 from engines.checkpoint import Checkpoint, open_checkpoint, resolve_tokenizer
 from engines.protocol import ChecksConfig, Engine, EngineConfig, Event, Listener, Progress
@@ -75,6 +76,7 @@ class Server:
                 "with an API key" if settings.api_keys else "who can reach the port",
             )
         checkpoint, tokenizer, config = await asyncio.to_thread(_open_model, settings)
+        defaults = await asyncio.to_thread(read_request_defaults, settings, checkpoint.folder)
         engine = await asyncio.to_thread(self._make_engine, config, self._on_event)
         self._cleanup.push_async_callback(engine.close)
         sandbox = _start_sandbox(tokenizer)
@@ -104,6 +106,7 @@ class Server:
             self.lifecycle,
             version(),
             sandbox,
+            defaults,
         )
         self._middleware.app = app
         self.lifecycle.enter("ready")

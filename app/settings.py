@@ -14,6 +14,7 @@ from pydantic import (
     Field,
     TypeAdapter,
     ValidationError,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -24,6 +25,11 @@ from adapters.errors import LoraplexError
 ENV_PREFIX = "LORAPLEX_"
 VLLM_KEY_VARIABLE = "VLLM_API_KEY"
 """This is read however the server is started. Ignoring it would leave a moved server open."""
+_EXAMPLE_OBJECTS = {
+    "hf_overrides": '{"max_position_embeddings": 8192}',
+    "default_chat_template_kwargs": '{"enable_thinking": false}',
+    "override_generation_config": '{"temperature": 0.6}',
+}
 
 log = logging.getLogger("loraplex")
 
@@ -121,6 +127,20 @@ class Settings(BaseSettings):
     )
     default_chat_template_kwargs: dict[str, Any] = _flag(
         {}, "Chat", "JSON", "Template variables, which a request's own replace."
+    )
+
+    generation_config: str = _flag(
+        "vllm",
+        "Request defaults",
+        "auto|vllm|DIR",
+        "auto takes unset sampling fields from generation_config.json; vllm keeps OpenAI's.",
+        min_length=1,
+    )
+    override_generation_config: dict[str, Any] = _flag(
+        {}, "Request defaults", "JSON", "An object whose values replace those defaults."
+    )
+    return_tokens_as_token_ids: bool = _flag(
+        False, "Request defaults", None, "Log-probabilities name their tokens as token_id:ID."
     )
 
     adapters: list[Path] = _flag(
@@ -262,11 +282,11 @@ class Settings(BaseSettings):
             return json.loads(value)
         return [item.strip() for item in value.split(",") if item.strip()]
 
-    @field_validator("hf_overrides", "default_chat_template_kwargs", mode="before")
+    @field_validator(*_EXAMPLE_OBJECTS, mode="before")
     @classmethod
-    def _parse_object(cls, value: object) -> object:
+    def _parse_object(cls, value: object, info: ValidationInfo) -> object:
         """Parse JSON text. Ray's config files give the object itself."""
-        remedy = 'give a JSON object, such as {"max_position_embeddings": 8192}'
+        remedy = f"give a JSON object, such as {_EXAMPLE_OBJECTS[str(info.field_name)]}"
         if isinstance(value, str):
             try:
                 value = json.loads(value)

@@ -10,7 +10,9 @@ from starlette.requests import Request
 
 from app.api import limits
 from app.api.body_budget import BodyBudget
+from app.api.defaults import with_defaults
 from app.api.json_input import parse_json
+from app.api.state import service_of
 from app.errors import ApiError
 from app.generation.threads import choose_lane, offload
 
@@ -22,14 +24,17 @@ _BUDGET = BodyBudget()
 async def read_body(request: Request, model: type[Model]) -> Model:
     """Read and validate the body, or raise an `ApiError`. A large one is parsed in a thread.
 
-    The body's size also decides which threads do the rest of the request's text work.
+    Fields that it leaves unset get the server's defaults. The body's size also decides which
+    threads do the rest of the request's text work.
     """
     raw = await _read(request)
     # The connection leaves this if the process is short of file descriptors.
     if refusal := getattr(request.state, "refusal", None):
         raise refusal
     choose_lane(len(raw))
-    return await offload(partial(_parse, raw, model), when=len(raw) > limits.SMALL_BODY_BYTES)
+    body = await offload(partial(_parse, raw, model), when=len(raw) > limits.SMALL_BODY_BYTES)
+    service = service_of(request)
+    return with_defaults(body, service.request_defaults, service.engine.info.max_model_len)
 
 
 async def _read(request: Request) -> bytearray:

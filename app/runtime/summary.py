@@ -1,12 +1,14 @@
 """This module builds the summary that the server logs when start-up ends."""
 
 import socket
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from pydantic import ByteSize
 
 from adapters.sources.folders import printable
 from app.runtime.acceptor import max_requests
+from app.serving.request_defaults import RequestDefaults
 from app.settings import Settings
 from engines.protocol import EngineInfo
 
@@ -39,6 +41,7 @@ def summarize(service: "Service", listener: socket.socket) -> dict[str, str]:
         **({"weights": _weights(info)} if info.quantization else {}),
         "memory": ", ".join(sizes) or "not reported by this engine",
         "batching": ", ".join(limits),
+        **_defaults(service.request_defaults),
         "adapters": _adapters(service.registry.names(), settings.pin),
         "keys": _keys(settings),
         "requests": f"up to {max_requests():,} at once, by the limit on open files",
@@ -71,6 +74,21 @@ def _weights(info: EngineInfo) -> str:
     if info.weights_expanded:
         return f"{info.quantization}; expanded at load on a CPU, so they save no memory"
     return str(info.quantization)
+
+
+def _defaults(defaults: RequestDefaults) -> dict[str, str]:
+    """Return a line on the defaults of requests, unless the flags and the model leave OpenAI's."""
+    parts = [_listed(defaults.values) or "OpenAI's"]
+    if defaults.unused:
+        parts.append(
+            f"--generation-config auto would take the model's {_listed(defaults.unused)}, "
+            "as vLLM does"
+        )
+    return {"defaults": "; ".join(parts)} if defaults.values or defaults.unused else {}
+
+
+def _listed(values: Mapping[str, object]) -> str:
+    return ", ".join(f"{name} {value}" for name, value in values.items())
 
 
 def _adapters(names: list[str], pinned: list[str]) -> str:

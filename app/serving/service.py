@@ -8,6 +8,7 @@ from app.sandbox.client import Sandbox
 from app.serving.admission import Admission
 from app.serving.lifecycle import Lifecycle
 from app.serving.registry import Registry
+from app.serving.request_defaults import RequestDefaults
 from app.settings import Settings
 from engines.protocol import Engine
 
@@ -25,6 +26,7 @@ class Service:
     lifecycle: Lifecycle
     version: str
     sandbox: Sandbox
+    request_defaults: RequestDefaults
 
     @property
     def catalog(self) -> Registry:
