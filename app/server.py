@@ -16,6 +16,7 @@ from fastapi import FastAPI
 from starlette.types import Receive, Scope, Send
 
 from app.api import errors
+from app.api.cors import allow_origins
 from app.api.middleware import RequestMiddleware
 from app.api.openapi import DocumentedApp
 from app.api.routes import all_routers, health, pages
@@ -58,9 +59,10 @@ class Server:
         self._middleware = RequestMiddleware(
             self._startup_app(), settings, self.lifecycle, self._metrics
         )
+        self._app = allow_origins(self._middleware, settings.allowed_origins)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._middleware(scope, receive, send)
+        await self._app(scope, receive, send)
 
     async def start(self) -> "Service":
         """Load the model and return when ready, or raise a `LoraplexError`.

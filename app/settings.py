@@ -203,6 +203,9 @@ class Settings(BaseSettings):
         None, "Server", "KEY", "Bearer key that enables loading and unloading.", repr=False
     )
     public_metrics: bool = _flag(False, "Server", None, "/metrics needs no key.")
+    allowed_origins: list[str] = _flag(
+        [], "Server", "ORIGIN", "Let this site's pages call the server; * for any."
+    )
     drain_delay: float = _flag(
         2.0, "Server", "SECONDS", "How long new requests are accepted after SIGTERM.", ge=0
     )
@@ -272,7 +275,9 @@ class Settings(BaseSettings):
             return given | {"api_key": [key]}
         return given
 
-    @field_validator("adapters", "adapter", "pin", "engine_option", mode="before")
+    @field_validator(
+        "adapters", "adapter", "pin", "engine_option", "allowed_origins", mode="before"
+    )
     @classmethod
     def _split_variable(cls, value: object) -> object:
         """Split a variable's list, which is `a,b`, or a JSON array if an item has a comma."""
@@ -314,6 +319,12 @@ class Settings(BaseSettings):
             raise ValueError("a name cannot be empty")
         return names[0] if len(names) == 1 else names
 
+    @field_validator("allowed_origins")
+    @classmethod
+    def _check_origins(cls, values: list[str]) -> list[str]:
+        # vLLM's flag takes all the origins as one JSON array.
+        return [_checked_origin(origin) for value in values for origin in one_or_several(value)]
+
     @field_validator("api_key")
     @classmethod
     def _check_api_keys(cls, value: str | list[str] | None) -> str | list[str] | None:
@@ -347,6 +358,20 @@ def _checked_key(key: str) -> str:
     if not re.fullmatch(r"[ -~]+", key):
         raise ValueError("a key is one or more printable ASCII characters")
     return key
+
+
+def _checked_origin(text: str) -> str:
+    """Return an origin as a browser writes it, since the two are compared letter by letter."""
+    origin = text.strip().lower().removesuffix("/")
+    # A page that was opened from a file has the origin `null`.
+    if origin not in ("*", "null") and not re.fullmatch(
+        r"[a-z][a-z0-9+.-]*://[^\s/*,?#@]+", origin
+    ):
+        raise ValueError(
+            f"{text!r} is not an origin; give a scheme and a host, such as "
+            "https://example.com or http://localhost:3000, or * for any"
+        )
+    return origin.removesuffix(":443" if origin.startswith("https:") else ":80")
 
 
 def _variable_in_use(field: str) -> str:

@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -111,6 +112,11 @@ def test_the_port_that_kubernetes_sets_is_ignored_with_a_warning(monkeypatch, ca
         ("api_key", "[]"),
         ("api_key", ["a", " "]),
         ("served_model_name", ""),
+        ("served_model_name", ["a", ""]),
+        ("allowed_origins", ["example.com"]),
+        ("allowed_origins", ["https://example.com/app"]),
+        ("allowed_origins", ["https://*.example.com"]),
+        ("allowed_origins", ["[*]"]),
     ],
 )
 def test_a_bad_value_is_refused_by_its_flags_name(field, value):
@@ -157,6 +163,15 @@ def test_a_key_stays_whole_whatever_it_holds(parse, monkeypatch, key):
     for variable in "VLLM_API_KEY", "LORAPLEX_API_KEY":
         monkeypatch.setenv(variable, key)
         assert settings().api_keys == [key]
+
+
+def test_origins_come_one_by_one_or_as_an_array_and_are_written_as_browsers_do(parse, monkeypatch):
+    origins = ["https://a.example", "http://localhost:3000"]
+    flag = "--allowed-origins"
+    assert parse("m", flag, "HTTPS://a.example:443/", flag, origins[1]).allowed_origins == origins
+    assert parse("m", flag, json.dumps(origins)).allowed_origins == origins
+    monkeypatch.setenv("LORAPLEX_ALLOWED_ORIGINS", ",".join(origins))
+    assert settings().allowed_origins == origins
 
 
 def test_a_key_loses_the_newline_that_its_file_ended_with():
