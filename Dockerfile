@@ -29,7 +29,7 @@ ENV HF_HOME=/cache/huggingface \
 VOLUME /cache
 EXPOSE 8000
 HEALTHCHECK --interval=10s --timeout=5s --start-period=15m \
-    CMD ["sh", "-c", "curl -fsS --noproxy '*' http://127.0.0.1:${LORAPLEX_PORT:-8000}/health || exit 1"]
+    CMD ["sh", "-c", "url=127.0.0.1:${LORAPLEX_PORT:-8000}/health; curl -fsS --noproxy '*' http://$url || curl -fsSk --noproxy '*' https://$url || exit 1"]
 # NVIDIA's script sets up the driver's libraries and then execs, so signals reach the server.
 ENTRYPOINT ["/opt/nvidia/nvidia_entrypoint.sh", "loraplex"]
 CMD ["--help"]
@@ -54,6 +54,6 @@ ENV HF_HOME=/cache/huggingface \
 VOLUME /cache
 EXPOSE 8000
 HEALTHCHECK --interval=10s --timeout=5s --start-period=15m \
-    CMD ["sh", "-c", "curl -fsS --noproxy '*' http://127.0.0.1:${LORAPLEX_PORT:-8000}/health || exit 1"]
+    CMD ["sh", "-c", "url=127.0.0.1:${LORAPLEX_PORT:-8000}/health; curl -fsS --noproxy '*' http://$url || curl -fsSk --noproxy '*' https://$url || exit 1"]
 ENTRYPOINT ["loraplex"]
 CMD ["--help"]

@@ -154,6 +154,8 @@ def build(arguments: Mapping[str, Any]) -> Any:
     if taken := sorted(_RAYS_OWN & set(flags)):
         raise LoraplexError(f"Ray's proxy decides {taken[0]}; see `serve start --help`.")
     settings = Settings.from_flags(**flags)
+    if settings.ssl_certfile or settings.ssl_keyfile:
+        raise LoraplexError("Ray's proxy decides TLS; leave out ssl-certfile and ssl-keyfile.")
     gpus = placement.gpus
     if gpus is None:
         devices = settings.tensor_parallel_size * settings.pipeline_parallel_size

@@ -196,6 +196,12 @@ class Settings(BaseSettings):
 
     host: str = _flag("127.0.0.1", "Server", "ADDRESS", "0.0.0.0 listens on every interface.")
     port: int = _flag(8000, "Server", "PORT", "0 takes any free port.", ge=0, le=65535)
+    ssl_certfile: Path | None = _flag(
+        None, "Server", "FILE", "Serve HTTPS with this certificate, in PEM."
+    )
+    ssl_keyfile: Path | None = _flag(
+        None, "Server", "FILE", "The certificate's key, if it is in a file of its own."
+    )
     api_key: str | list[str] | None = _flag(
         None, "Server", "KEY...", "Bearer keys for everything but health checks.", repr=False
     )

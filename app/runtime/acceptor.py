@@ -8,12 +8,15 @@ import logging
 import math
 import resource
 import socket
+import ssl
 import time
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice
+from typing import Any
 
+from app.api import limits
 from app.errors import ApiError
 from app.runtime.connection import Connection, Owner, Phase
 
@@ -57,12 +60,22 @@ def _file_limit() -> int:
 
 
 class Acceptor:
-    """When descriptors run short, idle connections give way, and then half-sent requests."""
+    """When descriptors run short, idle connections give way, and then half-sent requests.
 
-    def __init__(self, listener: socket.socket, connect: Callable[[Owner], Connection]) -> None:
+    A connection whose TLS handshake has not ended counts as idle.
+    """
+
+    def __init__(
+        self,
+        listener: socket.socket,
+        connect: Callable[[Owner], Connection],
+        tls: ssl.SSLContext | None,
+    ) -> None:
         self._listener = listener
         self._connect = connect
-        self._opening: set[asyncio.Task[None]] = set()
+        self._tls = tls
+        self._opening: dict[asyncio.Task[None], float] = {}
+        """These open an accepted socket. Each has the time at which it began, oldest first."""
         self._phases: dict[Phase, OrderedDict[Connection, float]] = {
             "idle": OrderedDict(),
             "receiving": OrderedDict(),
@@ -83,6 +96,8 @@ class Acceptor:
             self._retry.cancel()
         self._loop.remove_reader(self._listener)
         self._listener.close()
+        for opening in self._opening:
+            opening.cancel()
 
     def moved(self, connection: Connection, phase: Phase | None) -> None:
         for connections in self._phases.values():
@@ -114,20 +129,36 @@ class Acceptor:
                 self._pause()
                 return
             opening = self._loop.create_task(self._open(accepted))
-            self._opening.add(opening)
-            opening.add_done_callback(self._opening.discard)
+            self._opening[opening] = time.monotonic()
+            opening.add_done_callback(self._opening.pop)
 
     async def _open(self, accepted: socket.socket) -> None:
         try:
             accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-            await self._loop.connect_accepted_socket(lambda: self._connect(self), accepted)
-        except OSError:
-            # The client has already gone.
+            await self._loop.connect_accepted_socket(
+                lambda: self._connect(self), accepted, **self._tls_options()
+            )
+        except OSError as error:
+            # The client has already gone, or its handshake has failed or taken too long.
+            log.debug("A connection could not be opened: %r", error)
             accepted.close()
+
+    def _tls_options(self) -> dict[str, Any]:
+        """Return the arguments that give a TLS connection the deadlines of a plain one."""
+        if self._tls is None:
+            return {}
+        return {
+            "ssl": self._tls,
+            "ssl_handshake_timeout": limits.REQUEST_SECONDS,
+            # A connection that is closing may still have the end of an answer to send.
+            "ssl_shutdown_timeout": limits.STALLED_READER_SECONDS,
+        }
 
     def _close_some(self) -> bool:
         """Make room for a turn's accepts. One at a time would take seconds on a busy event loop."""
         wanted = min(_ACCEPTS_PER_TURN, _max_connections() // 8)
+        if self._end_handshakes(wanted):
+            return True
         now, idle = time.monotonic(), self._phases["idle"]
         oldest = [each for each in islice(idle, wanted) if now - idle[each] > _GRACE_SECONDS]
         if not oldest:
@@ -136,6 +167,17 @@ class Acceptor:
         for connection in oldest:
             connection.give_way(_overloaded())
         return True
+
+    def _end_handshakes(self, wanted: int) -> bool:
+        """Drop the oldest clients that are slow to shake hands, and return whether any were."""
+        if self._tls is None:
+            return False
+        now, opening = time.monotonic(), self._opening
+        oldest = [each for each in islice(opening, wanted) if now - opening[each] > _GRACE_SECONDS]
+        for handshake in oldest:
+            self._warn("unfinished TLS handshakes are being ended")
+            handshake.cancel()
+        return bool(oldest)
 
     def _close_one(self) -> bool:
         """Close the connection that has kept the server waiting longest, if there is one."""

@@ -25,6 +25,10 @@ _TURN_SECONDS = 0.001
 _CHUNK_FRAME_BYTES = 16
 """This much of each chunk's size line is not counted as headers."""
 _CHECKS_PER_DEADLINE = 9
+_GIVE_WAY_SECONDS = 0.01
+"""A TLS connection that gives way has this long to write its last bytes to the socket."""
+_SHUTDOWN_SECONDS = 1.0
+"""An idle TLS connection has this long to close when the server stops."""
 
 
 class Owner(Protocol):
@@ -85,6 +89,12 @@ class Connection(HttpToolsProtocol):
         if self._in_request or self.cycle is None:
             self._refuse(error)
         self.transport.close()
+        self._limit_tls_close(_GIVE_WAY_SECONDS)
+
+    def shutdown(self) -> None:
+        super().shutdown()
+        if self.transport.is_closing():
+            self._limit_tls_close(_SHUTDOWN_SECONDS)
 
     def data_received(self, data: bytes) -> None:
         if not self._refused:
@@ -212,7 +222,14 @@ class Connection(HttpToolsProtocol):
         if cycle is not None:
             cycle.disconnected = True
             cycle.message_event.set()
-        self.transport.write_eof()
+        # TLS cannot close one direction alone. The answer's length tells the client where it ends.
+        if self.transport.can_write_eof():
+            self.transport.write_eof()
+
+    def _limit_tls_close(self, seconds: float) -> None:
+        """Closing TLS waits for the client to confirm, which one that is not reading never does."""
+        if self.scheme == "https":
+            self.loop.call_later(seconds, self.transport.abort)
 
 
 def _response(error: ApiError) -> bytes:

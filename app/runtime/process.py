@@ -7,6 +7,7 @@ import logging
 import os
 import signal
 import socket
+import ssl
 import sys
 import threading
 import time
@@ -21,6 +22,7 @@ from adapters.errors import LoraplexError
 from app.runtime.acceptor import Acceptor, raise_file_limit
 from app.runtime.connection import Connection, Owner
 from app.runtime.summary import summarize
+from app.runtime.tls import load_tls
 from app.server import Server
 from engines.heap import trim_heap
 from engines.protocol import Engine
@@ -39,6 +41,7 @@ log = logging.getLogger("loraplex")
 def run(server: Server) -> int:
     """Serve, and return the exit status: 0 after a signal, 1 after a failure that was logged."""
     try:
+        tls = load_tls(server.settings.ssl_certfile, server.settings.ssl_keyfile)
         listener = _bind(server.settings.host, server.settings.port)
     except LoraplexError as error:
         _report(error)
@@ -47,7 +50,7 @@ def run(server: Server) -> int:
     gc.set_threshold(10_000)
     # While a thread does text work, the event loop waits this long for the GIL at every event.
     sys.setswitchinterval(0.0005)
-    return uvloop.run(_Process(server, listener).run())
+    return uvloop.run(_Process(server, listener, tls).run())
 
 
 class HttpServer(uvicorn.Server):
@@ -57,7 +60,9 @@ class HttpServer(uvicorn.Server):
     it.
     """
 
-    def __init__(self, app: Any, listener: socket.socket, keep_alive: int) -> None:
+    def __init__(
+        self, app: Any, listener: socket.socket, keep_alive: int, tls: ssl.SSLContext | None = None
+    ) -> None:
         config = uvicorn.Config(
             app,
             http="httptools",
@@ -71,7 +76,7 @@ class HttpServer(uvicorn.Server):
             timeout_graceful_shutdown=2,
         )
         super().__init__(config)
-        self._acceptor = Acceptor(listener, self._connect)
+        self._acceptor = Acceptor(listener, self._connect, tls)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets=[])
@@ -90,9 +95,10 @@ class HttpServer(uvicorn.Server):
 
 
 class _Process:
-    def __init__(self, server: Server, listener: socket.socket) -> None:
+    def __init__(self, server: Server, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
         self._server = server
         self._listener = listener
+        self._tls = tls
         self._drain_delay = server.settings.drain_delay
         self._stop = asyncio.Event()
         self._stop_now = asyncio.Event()
@@ -100,7 +106,7 @@ class _Process:
     async def run(self) -> int:
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
-        http = HttpServer(self._server, self._listener, self._server.settings.keep_alive)
+        http = HttpServer(self._server, self._listener, self._server.settings.keep_alive, self._tls)
         listening = asyncio.create_task(http.serve())
         trimming = asyncio.create_task(_trim_periodically())
         status = 1

@@ -2,6 +2,7 @@
 
 import socket
 from collections.abc import Mapping
+from ipaddress import ip_address
 from typing import TYPE_CHECKING
 
 from pydantic import ByteSize
@@ -16,12 +17,14 @@ if TYPE_CHECKING:
     from app.serving.service import Service
 
 NAMES_SHOWN = 6
+_LOOPBACK = "on loopback only; --host 0.0.0.0 lets other machines connect"
 
 
 def summarize(service: "Service", listener: socket.socket) -> dict[str, str]:
     info, settings = service.engine.info, service.settings
     host, port = listener.getsockname()[:2]
-    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    scheme = "https" if settings.ssl_certfile else "http"
+    url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
     memory = {
         "weights": info.weight_bytes,
         "KV cache": info.kv_cache_bytes,
@@ -45,6 +48,7 @@ def summarize(service: "Service", listener: socket.socket) -> dict[str, str]:
         "adapters": _adapters(service.registry.names(), settings.pin),
         "keys": _keys(settings),
         "requests": f"up to {max_requests():,} at once, by the limit on open files",
+        **({"listening": _LOOPBACK} if ip_address(host).is_loopback else {}),
         "url": f"{url}/v1",
         "dashboard": f"{url}/dashboard",
     }
