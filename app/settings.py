@@ -5,6 +5,7 @@ import logging
 import os
 import re
 from contextlib import suppress
+from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -45,6 +46,19 @@ def _parse_size(value: object) -> int:
 
 
 Size = Annotated[int, BeforeValidator(_parse_size)]
+
+
+def parse_count(text: str) -> int:
+    """Parse a count as vLLM does: `32k` is 32,000, and `32K` is 32,768."""
+    text = text.strip()
+    if match := re.fullmatch(r"(\d+)([KMGT])", text):
+        return int(int(match[1]) * 1024 ** ("KMGT".index(match[2]) + 1))
+    if match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgt])", text):
+        return int(Decimal(match[1]) * 1000 ** ("kmgt".index(match[2]) + 1))
+    try:
+        return TypeAdapter(int).validate_python(text)
+    except ValidationError:
+        raise ValueError(f"{text!r} is not a count such as 4096, 32k or 32K") from None
 
 
 def one_or_several(value: str | list[str] | None) -> list[str]:
@@ -167,7 +181,7 @@ class Settings(BaseSettings):
     )
 
     max_model_len: int | None = _flag(
-        None, "Batching", "N", "Most tokens in a prompt and its completion together.", gt=1
+        None, "Batching", "N|auto", "Most tokens in a prompt and its completion, such as 32K.", gt=1
     )
     max_num_seqs: int | None = _flag(
         None, "Batching", "N", "Most sequences in one forward pass.", gt=0
@@ -314,6 +328,14 @@ class Settings(BaseSettings):
             if not all(pair.partition("=")):
                 raise ValueError(f"{pair!r} needs a name, then '=', then a value")
         return pairs
+
+    @field_validator("max_model_len", "max_num_batched_tokens", mode="before")
+    @classmethod
+    def _parse_token_count(cls, value: object, info: ValidationInfo) -> object:
+        # The engines' own choice is already the longest context that fits.
+        if info.field_name == "max_model_len" and value in ("auto", "-1", -1):
+            return None
+        return parse_count(value) if isinstance(value, str) else value
 
     @field_validator("served_model_name")
     @classmethod

@@ -14,6 +14,17 @@ from engines.rescaling import rescaling_warning
 log = logging.getLogger("loraplex")
 
 
+def choose_engine(choice: str, device: str) -> tuple[str, str]:
+    """Return the engine that `--engine` and `--device` come to, and the reason."""
+    if choice != "auto":
+        return choice, f"--engine {choice}"
+    if device == "cpu":
+        return "native", "--device cpu"
+    if trtllm.is_available():
+        return "trtllm", "TensorRT-LLM is installed and a GPU is visible"
+    return "native", "TensorRT-LLM is not installed or no GPU is visible"
+
+
 def make_engine(
     choice: str, config: EngineConfig, listener: Listener, *, worker: WorkerProcess | None = None
 ) -> Engine:
@@ -21,14 +32,7 @@ def make_engine(
 
     A rescaled checkpoint harms adapters on every engine, so the warning about it is logged here.
     """
-    if choice != "auto":
-        reason = f"--engine {choice}"
-    elif config.device == "cpu":
-        choice, reason = "native", "--device cpu"
-    elif trtllm.is_available():
-        choice, reason = "trtllm", "TensorRT-LLM is installed and a GPU is visible"
-    else:
-        choice, reason = "native", "TensorRT-LLM is not installed or no GPU is visible"
+    choice, reason = choose_engine(choice, config.device)
     log.info("Starting the %s engine (%s)", choice, reason)
     if warning := rescaling_warning(Path(config.model), config.hf_overrides):
         log.warning("%s", warning)
