@@ -33,8 +33,7 @@ async def read_body(request: Request, model: type[Model]) -> Model:
         raise refusal
     choose_lane(len(raw))
     body = await offload(partial(_parse, raw, model), when=len(raw) > limits.SMALL_BODY_BYTES)
-    service = service_of(request)
-    return with_defaults(body, service.request_defaults, service.engine.info.max_model_len)
+    return with_defaults(body, service_of(request).request_defaults)
 
 
 async def _read(request: Request) -> bytearray:

@@ -107,9 +107,11 @@ def _tokenize(service: Service, request: GenerationRequest, prompt: str) -> list
 
 
 def _max_tokens(service: Service, request: GenerationRequest, tokens: list[int]) -> int:
-    if request.max_tokens is None:
-        return service.engine.info.max_model_len - len(tokens)
-    return request.max_tokens
+    if request.max_tokens is not None:
+        return request.max_tokens
+    room = service.engine.info.max_model_len - len(tokens)
+    default = service.request_defaults.max_tokens
+    return room if default is None else min(room, max(default, request.params.min_tokens))
 
 
 def _job(

@@ -44,6 +44,11 @@ class RequestDefaults:
     unused: Mapping[str, Any] = field(default_factory=dict)
     """The model's own file asks for these, but no flag has chosen that file."""
 
+    @property
+    def max_tokens(self) -> int | None:
+        """Return the limit for a reply whose request sets none."""
+        return self.values.get("max_new_tokens")
+
 
 def read_request_defaults(settings: Settings, model_folder: Path) -> RequestDefaults:
     """Read and check the defaults, or raise an error that names the flag. This call blocks."""

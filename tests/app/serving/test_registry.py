@@ -193,6 +193,20 @@ async def test_a_bad_flag_stops_the_start(started, shelf, monkeypatch, flags, wo
             pass
 
 
+async def test_the_load_route_downloads_only_if_it_is_open(
+    started, versions, tmp_path, monkeypatch
+):
+    repo = put(versions[0], tmp_path / "repo")
+    with fake_hub("owner/repo", repo, tmp_path / "cache", monkeypatch) as fetched:
+        async with started(admin_key="admin") as registry:
+            with pytest.raises(AdapterError, match="--adapters"):
+                await registry.load("x", "owner/repo", inplace=False, pinned=None)
+        assert fetched == []
+        async with started(allow_runtime_lora_updating=True) as registry:
+            await registry.load("x", "owner/repo", inplace=False, pinned=None)
+            assert registry.names() == ["x"] and WEIGHTS in fetched
+
+
 async def test_a_hub_id_is_downloaded_at_start(started, versions, tmp_path, monkeypatch):
     repo = put(versions[0], tmp_path / "repo")
     put(versions[1], repo / "nested")

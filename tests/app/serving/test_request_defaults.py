@@ -69,24 +69,13 @@ def test_a_bad_value_can_be_overridden_but_not_by_another(folder):
         read(folder, override_generation_config={"top_k": "many"})
 
 
-def filled(kind, context=100, **fields):
-    defaults = RequestDefaults(DIFFERING | {"max_new_tokens": 40})
-    return with_defaults(kind.model_validate(fields), defaults, context)
-
-
 def test_only_unset_fields_are_filled():
+    def filled(kind, **fields):
+        defaults = RequestDefaults(DIFFERING | {"max_new_tokens": 40})
+        return with_defaults(kind.model_validate(fields), defaults)
+
     body = filled(ChatBody, messages=HELLO, temperature=1, top_k=None)
     assert (body.temperature, body.top_k, body.top_p) == (1, 20, 1)
-    assert body.model_fields_set == {"messages", "temperature"}
+    completion = filled(CompletionBody, prompt="a")
+    assert (completion.temperature, completion.max_tokens) == (0.7, 16)
     assert filled(GenerateBody, text_input="a", max_tokens=1).temperature == 1
-
-
-def test_the_length_is_filled_only_where_the_request_has_none():
-    def length(**fields):
-        body = filled(ChatBody, messages=HELLO, **fields)
-        return body.max_completion_tokens or body.max_tokens
-
-    assert length() == 40
-    assert length(max_tokens=70) == length(max_completion_tokens=70) == length(min_tokens=70) == 70
-    assert length(context=40) is None
-    assert filled(CompletionBody, prompt="a").max_tokens == 16

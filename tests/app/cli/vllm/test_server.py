@@ -43,8 +43,8 @@ def moved(tiny_model, tiny_adapters, tmp_path_factory):
     process = Forked(list(map(str, words)), ROOT, variables, folder / "log")
     trust, url = ssl.create_default_context(cafile=cert), f"https://127.0.0.1:{port}"
     http = httpx.Client(base_url=url, verify=trust, headers=bearer(KEYS[0]), timeout=120)
-    server = SimpleNamespace(http=http, url=url, cert=cert, read_log=(folder / "log").read_text)
-    server.trust = trust
+    server = SimpleNamespace(http=http, url=url, cert=cert, trust=trust)
+    server.read_log = (folder / "log").read_text
     server.metric = lambda name, **labels: Server.metric(server, name, **labels)
 
     def is_ready():
@@ -99,9 +99,7 @@ def test_every_name_answers_and_replies_and_metrics_use_the_first(moved):
     assert moved.http.get(f"/v1/models/{ALIAS}").json()["id"] == ALIAS
     assert complete(moved, model=ALIAS)["model"] == "base"
     assert complete(moved, model=f"{ALIAS}:red")["model"] == "red"
-    assert choice(moved, model="ns/models/red") | {"seed": 0} == choice(moved, model="red") | {
-        "seed": 0
-    }
+    assert choice(moved, model="ns/models/red", seed=1) == choice(moved, model="red", seed=1)
     assert ALIAS not in moved.http.get("/metrics").text
 
 
@@ -109,11 +107,21 @@ def test_the_servers_defaults_fill_only_what_a_request_leaves_unset(moved):
     greedy = choice(moved, temperature=0, ignore_eos=True)["token_ids"]
     assert choice(moved, seed=1, ignore_eos=True)["token_ids"] == greedy
     assert choice(moved, seed=1, ignore_eos=True, top_k=0)["token_ids"] != greedy
-    assert chat(moved, ignore_eos=True)["usage"]["completion_tokens"] == 5
-    assert chat(moved, ignore_eos=True, max_tokens=9)["usage"]["completion_tokens"] == 9
     for fields, as_ids in ({}, True), ({"return_tokens_as_token_ids": False}, False):
         tokens = choice(moved, logprobs=0, **fields)["logprobs"]["tokens"]
         assert tokens[0].startswith("token_id:") == as_ids
+
+
+def test_the_default_length_yields_to_the_request_and_to_the_context(moved):
+    def usage(content="x", **fields):
+        messages = [{"role": "user", "content": content}]
+        return chat(moved, messages, ignore_eos=True, **fields)["usage"]
+
+    assert usage()["completion_tokens"] == 5
+    assert usage(max_tokens=9)["completion_tokens"] == usage(min_tokens=9)["completion_tokens"] == 9
+    around = usage("~")["prompt_tokens"] - 1
+    crowded = usage("~" * (198 - around))
+    assert (crowded["prompt_tokens"], crowded["completion_tokens"]) == (198, 2)
 
 
 def test_the_sdk_streams_over_https_with_the_headers_for_a_page(moved):
