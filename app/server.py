@@ -188,6 +188,9 @@ def _start_sandbox(tokenizer: "Tokenizer") -> Sandbox:
 
 def _open_model(settings: Settings) -> tuple[Checkpoint, "Tokenizer", EngineConfig]:
     """Check the remaining flags, and get all of the model but its weights. This call blocks."""
+    from app.generation.chat.flags import check_chat_flags
+
+    check_chat_flags(settings)
     trust = settings.trust_remote_code
     template = read_template_flag(settings.chat_template) if settings.chat_template else None
     tokenizer_folder = None

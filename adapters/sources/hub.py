@@ -1,4 +1,4 @@
-"""This module downloads from the Hugging Face Hub what an operator names, never a request."""
+"""This module downloads what an operator names, or a client if the load route is open."""
 
 import re
 from pathlib import Path

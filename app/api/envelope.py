@@ -144,6 +144,7 @@ def _model_choices(service: Service) -> list[str]:
         "tokenizer": settings.tokenizer,
         "template": settings.chat_template,
         "template_kwargs": settings.default_chat_template_kwargs,
+        "defaults": dict(service.request_defaults.values),
         "reasoning": settings.reasoning_parser,
         "tool_calls": None if settings.tool_call_parser == "auto" else settings.tool_call_parser,
     }

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from pydantic import ByteSize
 
 from adapters.sources.folders import printable
+from app.generation.chat.thinking_tags import tags_in
 from app.runtime.acceptor import max_requests
 from app.serving.request_defaults import RequestDefaults
 from app.settings import Settings
@@ -45,6 +46,7 @@ def summarize(service: "Service", listener: socket.socket) -> dict[str, str]:
         "memory": ", ".join(sizes) or "not reported by this engine",
         "batching": ", ".join(limits),
         **_defaults(service.request_defaults),
+        **_reasoning(service),
         "adapters": _adapters(service.registry.names(), settings.pin),
         "keys": _keys(settings),
         "requests": f"up to {max_requests():,} at once, by the limit on open files",
@@ -89,6 +91,17 @@ def _defaults(defaults: RequestDefaults) -> dict[str, str]:
             "as vLLM does"
         )
     return {"defaults": "; ".join(parts)} if defaults.values or defaults.unused else {}
+
+
+def _reasoning(service: "Service") -> dict[str, str]:
+    """Return a line on thinking, if the flag is given or the model's template shows any."""
+    from app.generation.chat.templates import model_templates
+
+    if parser := service.settings.reasoning_parser:
+        return {"reasoning": f"returned apart from the answer ({parser})"}
+    if any(map(tags_in, model_templates(service.tokenizer).values())):
+        return {"reasoning": "stays in `content`; --reasoning-parser auto returns it apart"}
+    return {}
 
 
 def _listed(values: Mapping[str, object]) -> str:

@@ -7,7 +7,7 @@ from functools import partial
 
 from adapters.identity import AdapterRef
 from app.generation.chat.conversation import ChatInput, render_job
-from app.generation.chat.parser_flags import with_format
+from app.generation.chat.flags import with_format
 from app.generation.chat.probe import probe_text, probe_tools
 from app.generation.chat.rendering import render_if_cheap
 from app.generation.chat.shape import Json, Shape

@@ -32,6 +32,7 @@ _TOOL: Json = {
 _BARE_TOOL: Json = {"type": "function", "function": {"name": _NAME}}
 _USER: Json = {"role": "user", "content": "probe question"}
 _SYSTEM: Json = {"role": "system", "content": "probe rule"}
+_LATER_SYSTEM: Json = {"role": "system", "content": "probe addition"}
 _ANSWER: Json = {"role": "assistant", "content": "probe answer"}
 _NEAR_CHARS = 512
 _ARGUMENT_TYPES: tuple[Literal["objects", "strings"], ...] = ("objects", "strings")
@@ -52,7 +53,8 @@ async def probe_text(render: Render) -> Shape:
         shape = replace(shape, alternates=True)
     if await render([_SYSTEM, _USER], [], shape) is None:
         return replace(shape, system="nowhere")
-    if await render([_SYSTEM, _SYSTEM, _USER, _ANSWER, _SYSTEM, _USER], [], shape) is None:
+    several = [_SYSTEM, _LATER_SYSTEM, _USER, _ANSWER, _LATER_SYSTEM, _USER]
+    if await render(several, [], shape) is None:
         return replace(shape, system="first")
     return shape
 
@@ -62,9 +64,11 @@ async def probe_tools(render: Render, shape: Shape, template: str) -> Shape:
 
     Its `form` is PLAIN if the template shows none that models are known to be trained on.
     """
+    # Tools that are described in text must not be dropped with the first system message.
     if not _shows(await render([_SYSTEM, _USER], [], shape), _SYSTEM["content"]):
-        # Tools that are described in text must not be dropped with the system message.
         shape = replace(shape, system="nowhere")
+    elif not _shows(await render([_SYSTEM, _LATER_SYSTEM, _USER], [], shape), _SYSTEM["content"]):
+        shape = replace(shape, system="first")
     if _shows(await render([_USER], [_TOOL], given := replace(shape, tools="given")), _NAME):
         takes_bare = _shows(await render([_USER], [_BARE_TOOL], given), _NAME)
         shape = given if takes_bare else replace(shape, tools="completed")

@@ -1,17 +1,23 @@
-"""This module checks and applies the flags that say how a model's replies are read."""
+"""This module checks and applies the flags that say how chats are written and read."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from app.generation.chat import call_formats, thinking_tags
 from app.generation.chat.call_formats import PLAIN
+from app.generation.chat.conversation import check_variables
 from app.generation.chat.shape import Shape
+from app.settings import Settings
 from engines.protocol import StartupError
 
 
-def check_parsers(reasoning_parser: str | None, tool_call_parser: str) -> None:
-    _check("--reasoning-parser", reasoning_parser or "auto", thinking_tags.BY_NAME)
-    _check("--tool-call-parser", tool_call_parser, call_formats.BY_NAME)
+def check_chat_flags(settings: Settings) -> None:
+    _check("--reasoning-parser", settings.reasoning_parser or "auto", thinking_tags.BY_NAME)
+    _check("--tool-call-parser", settings.tool_call_parser, call_formats.BY_NAME)
+    try:
+        check_variables(settings.default_chat_template_kwargs)
+    except ValueError as error:
+        raise StartupError(f"--default-chat-template-kwargs: {error}. Remove it.") from None
 
 
 def with_format(shape: Shape, parser: str, added_tokens: Mapping[str, int]) -> Shape:
