@@ -173,3 +173,25 @@ def test_json_object_gives_an_object(server, tiny_hf):
 def test_a_schema_that_cannot_be_enforced_is_a_400(server, schema, stream):
     body = {"messages": HELLO, "response_format": json_format(schema), "stream": stream}
     assert "schema" in refusal(server.http.post(CHAT, json=body))["message"].lower()
+
+
+def test_echo_puts_the_last_assistant_message_before_the_reply(server):
+    messages = [*HELLO, {"role": "assistant", "content": "Well,"}]
+    body = {"continue_final_message": True, "seed": 1, "max_tokens": 4}
+    expected = "Well," + chat(server, messages, **body)["choices"][0]["message"]["content"]
+    assert chat(server, messages, echo=True, **body)["choices"][0]["message"]["content"] == expected
+    pieces = parts(chat_stream(server, messages, echo=True, **body))
+    assert "".join(piece["delta"].get("content") or "" for piece in pieces) == expected
+
+
+def test_the_prompt_can_be_cut_scored_and_returned(server):
+    body = {"max_tokens": 1, "return_token_ids": True, "return_prompt_text": True}
+    whole = chat(server, **body)
+    assert "hello" in whole["prompt_text"]
+    cut = chat(server, truncate_prompt_tokens=4, prompt_logprobs=1, n=2, **body)
+    assert cut["prompt_token_ids"] == whole["prompt_token_ids"][-4:]
+    scored = choice(server, cut["prompt_token_ids"], max_tokens=1, prompt_logprobs=1)
+    assert cut["prompt_logprobs"] == scored["prompt_logprobs"] and len(cut["prompt_logprobs"]) == 4
+    first, *later = chat_stream(server, prompt_logprobs=0, **body)
+    assert first["prompt_text"] == whole["prompt_text"] and "prompt_logprobs" in first
+    assert not any("prompt_logprobs" in chunk for chunk in later)

@@ -148,3 +148,12 @@ def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(ser
 
     assert send(strict=False).status_code == 200
     assert "uniqueItems" in refusal(send(strict=True))["message"]
+
+
+def test_auto_holds_a_model_without_a_format_to_the_one_that_it_is_taught(server):
+    brace = str(post(server, "/tokenize", prompt="{", add_special_tokens=False)["tokens"][0])
+    body = {"tools": [{"function": WEATHER["function"]}], "seed": 1, "max_tokens": 100}
+    (calling,) = chat(server, ASK, logit_bias={brace: 30}, **body)["choices"]
+    assert calling["message"]["tool_calls"][0]["function"]["name"] == "weather"
+    (answering,) = chat(server, ASK, logit_bias={brace: -100}, **body)["choices"]
+    assert answering["message"]["content"] and "tool_calls" not in answering["message"]
