@@ -12,7 +12,14 @@ from adapters.formats.peft import write_peft
 from app.cli.adapter.base_model import load_spec, read_for
 
 # These files are copied, because an adapter's chat template and tokenizer affect its answers.
-_KEPT = ("chat_template.*", "tokenizer*", "*tokens*.json", "vocab.json", "merges.txt")
+_KEPT = (
+    "chat_template.*",
+    "additional_chat_templates/*.jinja",
+    "tokenizer*",
+    "*tokens*.json",
+    "vocab.json",
+    "merges.txt",
+)
 
 
 def convert(source: Path, target: Path, model: str, scale: float = 1.0) -> Adapter:
@@ -30,7 +37,9 @@ def convert(source: Path, target: Path, model: str, scale: float = 1.0) -> Adapt
             write_peft(replace(adapter, low_rank=scaled), folder, spec, base_model=model)
             for file in (file for pattern in _KEPT for file in source.glob(pattern)):
                 if file.is_file():
-                    shutil.copyfile(file, folder / file.name)
+                    copy = folder / file.relative_to(source)
+                    copy.parent.mkdir(exist_ok=True)
+                    shutil.copyfile(file, copy)
             written = read_adapter(folder, spec)
             folder.rename(target)
     except OSError as error:

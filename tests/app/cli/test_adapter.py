@@ -82,6 +82,15 @@ def test_convert_keeps_the_chat_template_and_overwrites_nothing(tiny_model, vers
     assert [path.name for path in target.parent.iterdir()] == ["target"]
 
 
+def test_convert_keeps_the_template_for_tools(tiny_model, versions, tmp_path):
+    source, target = put(versions[0], tmp_path / "source"), tmp_path / "target"
+    template = "additional_chat_templates/tool_use.jinja"
+    (source / template).parent.mkdir()
+    (source / template).write_text("{{ tools }}")
+    run("convert", source, target, "--model", tiny_model)
+    assert (target / template).read_text() == "{{ tools }}"
+
+
 def test_inspect_and_convert_take_any_family_even_if_it_is_quantised(tmp_path):
     model = make_family(tmp_path / "model", "gpt2")
     source, target = train(model, tmp_path / "source"), tmp_path / "target"
