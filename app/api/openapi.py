@@ -8,10 +8,16 @@ from typing import Any
 from fastapi import FastAPI
 from pydantic import BaseModel
 
+from app.api.schemas.base import Wire
+
 
 def documented(model: type[BaseModel]) -> dict[str, Any]:
     """Return the `openapi_extra` for a route whose body is `model`."""
     schema = model.model_json_schema(ref_template="#/components/schemas/{model}")
+    if issubclass(model, Wire):
+        # A body may refuse a field that it inherits.
+        for name in model.refused:
+            schema["properties"].pop(name, None)
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
 
 

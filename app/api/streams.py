@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import Any, Protocol
@@ -52,6 +52,13 @@ class Endpoint(Protocol):
 
     def events(self, run: Run, deltas: list[ChoiceDelta]) -> list[Json]:
         """Return the stream events for these deltas. `run.done` is true in the last call."""
+
+
+class NamedEventEndpoint(Endpoint, Protocol):
+    """This endpoint's events each have a `type`, as those of the Responses API do."""
+
+    def failure_events(self, error: Json) -> list[Json]:
+        """Return the events that end a stream which failed with this `error` object."""
 
 
 class Reply(Response):
@@ -124,7 +131,7 @@ class Reply(Response):
             if not isinstance(error, LoraplexError):
                 logger.exception("A stream failed")
             # The error is sent as an event, because SDKs take a silent close for success.
-            last = _frames([error_body(as_api_error(error))])
+            last = self._frames(self._failure_events(error_body(as_api_error(error))))
         sender.on_lag = None
         await sender.write(last + self._endpoint.end_of_stream, more=False)
 
@@ -136,21 +143,46 @@ class Reply(Response):
         while not run.done:
             deltas = await run.next_deltas()
             if _is_heavy(run, deltas):
-                await self._send_in_pieces(sender, run, deltas)
+                # Writing these takes long, however fast the client reads.
+                run.read_ahead()
+                events = await offload(partial(self._endpoint.events, run, deltas))
+                await self._send_in_pieces(sender, events)
                 continue
-            frames = _frames(self._endpoint.events(run, deltas))
+            events = self._endpoint.events(run, deltas)
+            if self._repeats_much(run, events):
+                run.read_ahead()
+                await self._send_in_pieces(sender, events)
+                continue
+            frames = self._frames(events)
             if run.done:
                 return frames
             await sender.write(frames)
         return b""
 
-    async def _send_in_pieces(self, sender: Sender, run: Run, deltas: list[ChoiceDelta]) -> None:
-        # Writing these takes long, however fast the client reads.
-        run.read_ahead()
-        events = await offload(partial(self._endpoint.events, run, deltas))
-        unwritten = pieces(_frame_fragments(events))
+    async def _send_in_pieces(self, sender: Sender, events: list[Json]) -> None:
+        unwritten = pieces(self._frame_fragments(events))
         while piece := await _next_piece(unwritten):
             await sender.write(piece)
+
+    def _frames(self, events: list[Json]) -> bytes:
+        return b"".join([b"%b%b\n\n" % (self._prefix(event), encode(event)) for event in events])
+
+    def _frame_fragments(self, events: list[Json]) -> Iterator[bytes]:
+        for event in events:
+            yield self._prefix(event)
+            yield from fragments(event)
+            yield b"\n\n"
+
+    def _prefix(self, event: Json) -> bytes:
+        """Return what stands before an event's JSON in the stream."""
+        return b"data: "
+
+    def _failure_events(self, body: Json) -> list[Json]:
+        return [body]
+
+    def _repeats_much(self, run: Run, events: list[Json]) -> bool:
+        """Return whether the events repeat so much earlier output that they need a thread."""
+        return False
 
     def _submit(self, request: Request) -> AbstractAsyncContextManager[Run]:
         def keep_ticket(ticket: Ticket) -> None:
@@ -166,20 +198,30 @@ class Reply(Response):
         )
 
 
+class NamedEventReply(Reply):
+    """This reply's events have `event:` lines, and those that end an item repeat all of it."""
+
+    _endpoint: NamedEventEndpoint
+
+    def __init__(self, endpoint: NamedEventEndpoint, head: RequestHead) -> None:
+        super().__init__(endpoint, head)
+
+    def _prefix(self, event: Json) -> bytes:
+        return b"event: %b\ndata: " % event["type"].encode()
+
+    def _failure_events(self, body: Json) -> list[Json]:
+        return self._endpoint.failure_events(body["error"])
+
+    def _repeats_much(self, run: Run, events: list[Json]) -> bool:
+        alternatives = run.job.request.sampling.logprobs
+        if alternatives is None or run.completion_tokens * (1 + alternatives) <= _INLINE_ENTRIES:
+            return False
+        return not all(event["type"].endswith(".delta") for event in events)
+
+
 def json_response(content: Any) -> Response:
     body = content if isinstance(content, bytes) else encode(content)
     return Response(body, media_type="application/json")
-
-
-def _frames(events: Iterable[Json]) -> bytes:
-    return b"".join([b"data: %b\n\n" % encode(event) for event in events])
-
-
-def _frame_fragments(events: Iterable[Json]) -> Iterator[bytes]:
-    for event in events:
-        yield b"data: "
-        yield from fragments(event)
-        yield b"\n\n"
 
 
 def _is_heavy(run: Run, deltas: list[ChoiceDelta]) -> bool:

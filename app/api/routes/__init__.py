@@ -18,10 +18,11 @@ def all_routers() -> list[APIRouter]:
         metrics,
         models,
         pages,
+        responses,
         tokens,
         triton_server,
     )
 
-    generation = (completions, chat, models, tokens, triton_server)
+    generation = (completions, chat, responses, models, tokens, triton_server)
     operations = (adapters, health, metrics, dashboard, pages)
     return [module.router for module in (*generation, *operations)]

@@ -9,11 +9,14 @@ import msgspec
 import pytest
 
 from app.api import limits
+from app.generation.run import Run
 from app.server import Server
 from app.settings import Settings
 from engines.native.client import NativeEngine
+from engines.protocol import EngineError
 from tests.app.api.client import CHAT, COMPLETIONS, HELLO, refusal
 from tests.app.api.pieces import WEATHER
+from tests.app.api.responses_client import RESPONSES, read_events
 
 GREEDY = {"prompt": "a", "temperature": 0, "ignore_eos": True}
 
@@ -188,6 +191,29 @@ async def test_a_client_that_takes_no_bytes_is_dropped_in_the_end(running, servi
     while service.engine.load.running:  # noqa: ASYNC110 - the engine has no event for this
         await asyncio.sleep(0.01)
     assert service.engine.load.kv_usage == 0
+
+
+@pytest.mark.parametrize("good_reads", [0, 1])
+async def test_a_failure_inside_a_responses_stream_ends_it_as_failed(
+    http, service, monkeypatch, good_reads
+):
+    next_deltas, reads = Run.next_deltas, []
+
+    async def read_then_fail(run):
+        if len(reads) == good_reads:
+            raise EngineError("The engine stopped.")
+        reads.append(run)
+        return await next_deltas(run)
+
+    monkeypatch.setattr(Run, "next_deltas", read_then_fail)
+    body = {"model": "red", "input": "a", "stream": True, "ignore_eos": True, "top_logprobs": 1}
+    sent = await http.post(RESPONSES, json=body | {"logit_bias": {70: 100}})
+    created, *_, error, failed = read_events(sent.text)
+    assert created["type"] == "response.created" and failed["type"] == "response.failed"
+    assert error["code"] == error["error"]["code"] == "engine_unavailable"
+    assert failed["response"]["error"] == {"code": "server_error", "message": error["message"]}
+    assert [item["status"] for item in failed["response"]["output"]] == ["incomplete"] * good_reads
+    assert not service.registry.in_flight
 
 
 async def test_a_failure_inside_a_stream_is_an_error_event(running, service):

@@ -23,7 +23,7 @@ def keep_small(body):
     for name, most in {"n": 2, "best_of": 3, "num_return_sequences": 2, "min_tokens": 2}.items():
         if type(body.get(name)) is int and body[name] > most:
             body[name] = most
-    for name in "max_tokens", "max_completion_tokens":
+    for name in "max_tokens", "max_completion_tokens", "max_output_tokens":
         if type(body.get(name)) is int and body[name] > 4:
             body[name] = 4
 
@@ -51,6 +51,8 @@ def test_no_request_gets_a_server_error(server, operations, mode):
                 keep_small(case.body)
                 if "chat" in case.path:
                     case.body.setdefault("max_tokens", 4)
+                elif "responses" in case.path:
+                    case.body.setdefault("max_output_tokens", 4)
             response = case.call(base_url=server.url, timeout=120)
             assert response.status_code < 500 and response.status_code != 422, response.text
             if response.status_code == 200:

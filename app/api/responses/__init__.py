@@ -1,0 +1,1 @@
+"""This package translates between the Responses API and the neutral request and reply."""
