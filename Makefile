@@ -12,9 +12,11 @@ test: .venv/dev.stamp
 	$(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist loadfile $(FLAGS)
 
 # Also needs chromium, haproxy, prometheus, promtool and ip on the PATH, and, for Ray's own network
-# namespace, root or user namespaces.
+# namespace, root or user namespaces. The tests read only TRL's chat templates, so it comes without
+# its dependencies.
 test-all: test
-	$(INSTALL) --editable '.[dev,ray]'
+	$(INSTALL) --editable '.[dev,ray]' --requirement tests/clients/requirements.txt
+	$(INSTALL) --no-deps trl==1.20.0
 	$(BIN)/pytest -m external $(FLAGS)
 	$(BIN)/python -m tests.engines.trtllm.pins
 
