@@ -161,7 +161,7 @@ class FunctionCallItem(_CallItem):
 
 
 class CustomCallItem(_CallItem):
-    """Its input is taken out of the arguments once they are complete, and sent in one delta."""
+    """Its input is taken out of the arguments once they are complete."""
 
     id_prefix = "ctc"
 

@@ -24,6 +24,7 @@ class Output:
         self, body: ResponseBody, parser: ReplyParser, logprobs: TextLogprobs | None
     ) -> None:
         self.status: Status = "in_progress"
+        self.stop_reason: str | int | None = None
         self._parser = parser
         self._logprobs = logprobs
         self._include_reasoning = body.include_reasoning
@@ -47,6 +48,7 @@ class Output:
             for part in self._parser.push(piece):
                 events += self._add(part)
         if delta.finish_reason:
+            self.stop_reason = delta.stop_reason
             events += self._finish("incomplete" if delta.finish_reason == "length" else "completed")
         return events
 

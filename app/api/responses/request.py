@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from app.api.chat_input import chat_input, tool_choice
+from app.api import chat_input
 from app.api.responses.messages import chat_messages
 from app.api.responses.tools import chat_tool_choice, definitions
 from app.api.schemas.chat import ChatBody
@@ -20,17 +20,14 @@ def generation_request(body: ResponseBody) -> GenerationRequest:
         tool_choice=chat_tool_choice(body.tool_choice),
         parallel_tool_calls=body.parallel_tool_calls,
         chat_template_kwargs=body.chat_template_kwargs,
+        reasoning_effort=body.reasoning.effort,
+        thinking_token_budget=body.thinking_token_budget,
     )
-    prompt = chat_input(chat, [] if body.tool_choice == "none" else chat.tools)
-    return GenerationRequest(
-        head=RequestHead(body.model, body.lora, 1, body.stream),
-        prompt=replace(prompt, reasoning_effort=body.reasoning.effort),
+    head = RequestHead(body.model, body.lora, 1, body.stream)
+    return replace(
+        chat_input.generation_request(chat, head, separate_reasoning=True),
         prompt_field="input",
-        add_special_tokens=False,
         params=body.sampling_params(),
         max_tokens=body.max_output_tokens,
         logprobs=body.top_logprobs if body.wants_logprobs else None,
-        tool_choice=tool_choice(chat),
-        separate_reasoning=True,
-        thinking_token_budget=body.thinking_token_budget,
     )

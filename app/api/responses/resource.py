@@ -35,6 +35,7 @@ class Resource:
             "status": output.status,
             "output": output.as_json(),
             "usage": _usage(run, output),
+            "stop_reason": output.stop_reason,
             "seed": run.seeds[0],
             "batching": batching(run.summary),
         }

@@ -7,12 +7,13 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AfterValidator, Field
 
 from app.api.schemas.base import Count, Items, Json, Wire, Word
-from app.api.schemas.chat import Conversation
+from app.api.schemas.chat import ReasoningEffort
 from app.api.schemas.response_input import SEND_THE_HISTORY, Input
 from app.api.schemas.response_tools import ToolChoiceField, Tools
 from app.api.schemas.sampling import SamplingBody, TopLogprobs
 from app.api.schemas.structured_outputs import Schema
 from app.api.schemas.unions import by_type
+from app.generation.chat.conversation import check_variables
 from app.generation.json_schema import ANY_OBJECT
 from app.generation.params import SamplingParams
 
@@ -65,7 +66,7 @@ class ReasoningOptions(Wire):
     }
     harmless: ClassVar[Mapping[str, object]] = {"context": "auto", "mode": "standard"}
 
-    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    effort: ReasoningEffort | None = None
 
 
 class ResponseBody(SamplingBody):
@@ -116,16 +117,18 @@ class ResponseBody(SamplingBody):
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
     include_reasoning: bool = True
-    thinking_token_budget: Count | None = None
+    thinking_token_budget: Annotated[int, Field(ge=-1, lt=2**31)] = -1
     max_output_tokens: Annotated[Count, Field(ge=1)] | None = None
     include: Items[Word] = Field([], description=f"Only `{_INCLUDE_LOGPROBS}` has an effect.")
     top_logprobs: TopLogprobs = 0
     metadata: Json = Field({}, description="Sent back in the response.")
-    chat_template_kwargs: Annotated[Json, AfterValidator(Conversation._only_variables)] = {}
+    chat_template_kwargs: Annotated[Json, AfterValidator(check_variables)] = {}
 
     @property
     def wants_logprobs(self) -> bool:
-        return self.top_logprobs > 0 or _INCLUDE_LOGPROBS in self.include
+        return (
+            bool(self.top_logprobs or self.logprob_token_ids) or _INCLUDE_LOGPROBS in self.include
+        )
 
     def sampling_params(self) -> SamplingParams:
         return replace(

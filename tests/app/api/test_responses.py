@@ -119,10 +119,11 @@ def test_text_and_each_call_are_items_of_their_own(piece_server):
     assert answer["status"] == "completed"
 
 
-def test_a_call_that_was_cut_is_incomplete(piece_server):
+def test_a_call_that_was_cut_is_text_in_an_incomplete_message(piece_server):
     whole = respond(piece_server, **CALLER)["usage"]["output_tokens"]
     answer = respond_both_ways(piece_server, **CALLER, max_output_tokens=whole - 8)
     assert [item["status"] for item in answer["output"]] == ["completed", "completed", "incomplete"]
+    assert [item["type"] for item in answer["output"]] == ["message", "function_call", "message"]
 
 
 @pytest.mark.parametrize(
@@ -219,10 +220,13 @@ def test_log_probabilities_are_those_of_chat(server, length):
 
 
 def test_log_probabilities_cover_only_the_text_of_a_message(piece_server):
-    message = respond_both_ways(piece_server, **CALLER, include=LOGPROBS)["output"][0]
-    assert spelt(message) == text_of(message)
+    whole = respond(piece_server, **CALLER)["usage"]["output_tokens"]
+    cut = respond_both_ways(piece_server, **CALLER, include=LOGPROBS, max_output_tokens=whole - 8)
+    for message in cut["output"][::2]:
+        assert spelt(message) == text_of(message)
     stopped = respond_both_ways(piece_server, **CALLER, include=LOGPROBS, stop=["et x", "e se"])
     assert spelt(stopped["output"][0]) == text_of(stopped["output"][0]) == "Let m"
+    assert stopped["stop_reason"] == "e se"
 
 
 def test_fields_that_cannot_change_the_answer_are_accepted(server):
