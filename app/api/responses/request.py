@@ -12,7 +12,7 @@ from app.generation.request import GenerationRequest
 
 
 def generation_request(body: ResponseBody) -> GenerationRequest:
-    """Return the neutral request, or raise an `ApiError`. Call this in a thread."""
+    """Return the neutral request, or raise an `ApiError`."""
     # Chat's own translation reads this, so that both routes give a conversation the same prompt.
     chat = ChatBody.model_construct(
         messages=chat_messages(body.instructions, body.input),

@@ -22,7 +22,7 @@ from app.errors import ApiError
 from app.generation.job import ChoiceDelta, GenerationJob
 from app.generation.request import GenerationRequest
 from app.generation.run import Run
-from app.generation.threads import offload
+from app.generation.threads import is_large_request, offload
 from app.serving.preparation import prepare
 from app.serving.service import Service
 
@@ -33,7 +33,7 @@ router = APIRouter(tags=["OpenAI"])
 async def create_response(request: Request) -> Response:
     """Write the next turn of a conversation, as items of reasoning, text and tool calls."""
     body = await read_body(request, ResponseBody)
-    neutral = await offload(partial(generation_request, body))
+    neutral = await offload(partial(generation_request, body), when=is_large_request())
     return NamedEventReply(_Response(service_of(request), body, neutral), neutral.head)
 
 
