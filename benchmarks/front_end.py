@@ -3,17 +3,20 @@
     python -m benchmarks.front_end
 
 Each server is the real one on a real socket, but its engine replays a fixed reply, a token at a
-time: a thought, an answer of the same length, and a tool call.
+time: a thought, an answer of the same length, and a tool call. The two servers run at once on one
+core, so that a slow spell of the machine meets both alike.
 """
 
 import argparse
 import asyncio
 import http.client
 import json
+import os
 import statistics
 import sys
 import tempfile
 from collections.abc import AsyncIterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, cast
 
@@ -108,6 +111,7 @@ def serve(flags: dict[str, Any]) -> int:
     def make_engine(config: EngineConfig, listener: Listener) -> Engine:
         return cast(Engine, ReplayEngine(config, listener))
 
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     settings = Settings(model=SMALL_MODEL, chat_template=TEMPLATE, drain_delay=0, **flags)
     return run(Server(settings, make_engine))
 
@@ -135,6 +139,12 @@ def microseconds_a_token(server: DetachedServer, length: int, *, parsed: bool) -
     return (cpu_seconds() - began) / chunks * 1e6
 
 
+def side_by_side(servers: Mapping[bool, DetachedServer], length: int) -> list[float]:
+    with ThreadPoolExecutor() as pool:
+        runs = [pool.submit(microseconds_a_token, servers[on], length, parsed=on) for on in servers]
+        return [run.result() for run in runs]
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=9)
@@ -156,13 +166,10 @@ def main() -> int:
             print("| Tokens a reply | Plain, µs | With reasoning and tools, µs | Growth |")
             print("|---|---|---|---|")
             for length in LENGTHS:
-                # The two servers take turns, so that a slow spell of the machine meets both.
-                runs = [
-                    [microseconds_a_token(servers[on], length, parsed=on) for on in servers]
-                    for _ in range(options.runs)
-                ]
+                runs = [side_by_side(servers, length) for _ in range(options.runs)]
                 plain, both = map(statistics.median, zip(*runs, strict=True))
-                print(f"| {length:,} | {plain:.1f} | {both:.1f} | {both / plain - 1:.1%} |")
+                growth = statistics.median(run[1] / run[0] - 1 for run in runs)
+                print(f"| {length:,} | {plain:.1f} | {both:.1f} | {growth:.1%} |")
         finally:
             for server in servers.values():
                 server.stop()
