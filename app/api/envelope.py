@@ -14,7 +14,7 @@ from app.generation.chat.reply import ReplyParser
 from app.generation.job import ChoiceDelta
 from app.generation.run import Run
 from app.serving.service import Service
-from engines.protocol import LOWEST_LOGPROB, Summary
+from engines.protocol import LOWEST_LOGPROB, Logprobs, Summary
 
 DONE = b"data: [DONE]\n\n"
 
@@ -97,9 +97,21 @@ class Envelope:
             return f"token_id:{token}"
         return self._tokenizer.token_text(token)
 
+    def logprob_entry(self, token: int, score: Logprobs) -> Json:
+        """Return a generated token with its alternatives, as chat and Responses list it."""
+        top = [self._scored_token(*pair) for pair in score.top]
+        return self._scored_token(token, score.logprob) | {"top_logprobs": top}
+
     def count_reasoning(self, parsers: Sequence[ReplyParser]) -> None:
         """Make `usage` report the tokens of the thoughts that these parsers find."""
         self._parsers = parsers
+
+    def _scored_token(self, token: int, logprob: float) -> Json:
+        return {
+            "token": self.token_label(token),
+            "logprob": finite(logprob),
+            "bytes": list(self._tokenizer.token_bytes(token)),
+        }
 
     def _usage(self, run: Run) -> Json:
         usage: Json = {

@@ -226,8 +226,8 @@ def json_response(content: Any) -> Response:
 
 def _is_heavy(run: Run, deltas: list[ChoiceDelta]) -> bool:
     """Return whether writing these deltas could take some milliseconds, and so needs a thread."""
-    request = run.job.request
-    per_token = 1 + (request.sampling.logprobs or 0)
+    sampling = run.job.request.sampling
+    per_token = 1 + max(sampling.logprobs or 0, sampling.prompt_top_logprobs or 0)
     entries = 0
     for delta in deltas:
         entries += (len(delta.tokens) + len(delta.prompt_logprobs)) * per_token

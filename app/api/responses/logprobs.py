@@ -8,21 +8,17 @@ from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
 
-from app.api.envelope import finite
 from app.api.schemas.base import Json
 from app.generation.job import ChoiceDelta
-from app.generation.tokenizer import Tokenizer
 from engines.packed_logprobs import PackedLogprobs
+from engines.protocol import Logprobs
 
 
 class TextLogprobs:
     """This holds a reply's tokens with their log-probabilities. `hidden` ones add no text."""
 
-    def __init__(
-        self, tokenizer: Tokenizer, label: Callable[[int], str], hidden: frozenset[int]
-    ) -> None:
-        self._tokenizer = tokenizer
-        self._label = label
+    def __init__(self, entry: Callable[[int, Logprobs], Json], hidden: frozenset[int]) -> None:
+        self._entry = entry
         self._hidden = hidden
         self._tokens = array("q")
         self._offsets = array("q")
@@ -71,14 +67,6 @@ class TextLogprobs:
     def entries(self, places: range) -> Iterator[Json]:
         """Yield the entries one by one, so that each is made only as it is written."""
         for place in places:
-            token, score = self._tokens[place], self._scores[place]
+            token = self._tokens[place]
             if token not in self._hidden:
-                top = [self._entry(*pair) for pair in score.top]
-                yield self._entry(token, score.logprob) | {"top_logprobs": top}
-
-    def _entry(self, token: int, logprob: float) -> Json:
-        return {
-            "token": self._label(token),
-            "logprob": finite(logprob),
-            "bytes": list(self._tokenizer.token_bytes(token)),
-        }
+                yield self._entry(token, self._scores[place])

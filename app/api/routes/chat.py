@@ -8,7 +8,7 @@ from adapters.identity import AdapterRef
 from app.api.body import read_body
 from app.api.call_ids import new_call_id
 from app.api.chat_input import generation_request
-from app.api.envelope import DONE, Envelope, finite
+from app.api.envelope import DONE, Envelope
 from app.api.openapi import documented
 from app.api.schemas.base import Json
 from app.api.schemas.chat import ChatBody
@@ -112,8 +112,7 @@ class _Chat:
         if self._shows_logprobs:
             # This is a generator, so that each entry is made only as it is written.
             entries = (
-                self._entry(token, score.logprob)
-                | {"top_logprobs": [self._entry(*pair) for pair in score.top]}
+                self._envelope.logprob_entry(token, score)
                 for token, score in zip(delta.tokens, delta.logprobs, strict=True)
             )
             choice["logprobs"] = {"content": entries, "refusal": None}
@@ -142,13 +141,6 @@ class _Chat:
             for index, call in enumerate(calls, parser.call_count - len(calls)):
                 call["index"] = index
         return fields
-
-    def _entry(self, token: int, logprob: float) -> Json:
-        return {
-            "token": self._envelope.token_label(token),
-            "logprob": finite(logprob),
-            "bytes": list(self._service.tokenizer.token_bytes(token)),
-        }
 
     def _prompt_fields(self, run: Run, first: ChoiceDelta) -> Json:
         fields = self._envelope.prompt_logprobs(run, first)

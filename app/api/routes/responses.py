@@ -33,7 +33,8 @@ router = APIRouter(tags=["OpenAI"])
 async def create_response(request: Request) -> Response:
     """Write the next turn of a conversation, as items of reasoning, text and tool calls."""
     body = await read_body(request, ResponseBody)
-    neutral = await offload(partial(generation_request, body), when=is_large_request())
+    heavy = is_large_request() or body.grammar_field is not None
+    neutral = await offload(partial(generation_request, body), when=heavy)
     return NamedEventReply(_Response(service_of(request), body, neutral), neutral.head)
 
 
@@ -66,8 +67,8 @@ class _Response:
         prepared = await prepare(service, self._request, adapter)
         logprobs = None
         if body.wants_logprobs:
-            label = Envelope(service, body, "resp", "response").token_label
-            logprobs = TextLogprobs(service.tokenizer, label, prepared.job.hidden)
+            envelope = Envelope(service, body, "resp", "response")
+            logprobs = TextLogprobs(envelope.logprob_entry, prepared.job.hidden)
         self._resource = Resource(body, adapter.name if adapter else service.registry.base_name)
         self._output = Output(body, prepared.parsers[0], logprobs)
         return prepared.job
