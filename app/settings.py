@@ -126,6 +126,12 @@ class Settings(BaseSettings):
     kv_cache_dtype: Literal["auto", "fp8"] = _flag(
         "auto", "Model", None, "auto is --dtype. With fp8 the KV cache holds twice the tokens."
     )
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = _flag(
+        "raw_logprobs",
+        "Model",
+        None,
+        "Log-probabilities before, or after, temperature and filters.",
+    )
     trust_remote_code: bool = _flag(
         False, "Model", None, "Run code that ships with the tokenizer or a TensorRT-LLM model."
     )
@@ -164,6 +170,9 @@ class Settings(BaseSettings):
         [], "Adapters", "NAME=PATH", "Serve one folder or Hub id, checked at start."
     )
     pin: list[str] = _flag([], "Adapters", "NAME", "Load this adapter at start; never evict it.")
+    upload_dir: Path | None = _flag(
+        None, "Adapters", "DIR", "Take uploads of adapters, and keep them in this folder."
+    )
     adapter_memory: Size | None = _flag(
         None, "Adapters", "SIZE", "Budget for adapters on the device, such as 8GiB.", gt=0
     )
@@ -221,6 +230,9 @@ class Settings(BaseSettings):
     )
     admin_key: str | None = _flag(
         None, "Server", "KEY", "Bearer key that enables loading and unloading.", repr=False
+    )
+    tenants: Path | None = _flag(
+        None, "Server", "FILE", "A TOML file of tenants: their keys, adapters, shares and limits."
     )
     public_metrics: bool = _flag(False, "Server", None, "/metrics needs no key.")
     allowed_origins: list[str] = _flag(

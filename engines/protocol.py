@@ -92,6 +92,8 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     quantization: Literal["fp8", "nf4"] | None = None
     """A 16-bit checkpoint is quantised to this while it loads. A quantised one needs no value."""
     kv_cache_dtype: Literal["auto", "fp8"] = "auto"
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = "raw_logprobs"
+    """A sampled token's log-probability is the model's own, or the one that it was drawn with."""
 
 
 class EngineInfo(Struct, frozen=True, kw_only=True):
@@ -199,6 +201,8 @@ class Request(Struct, frozen=True, kw_only=True):
     """If this is true, a delta's `prompt_logprobs` may be a compact sequence instead of a list."""
     priority: int = 0
     """A lower value goes first among the tenant's own requests. No tenant's share depends on it."""
+    tenant_weight: float = 1.0
+    """Busy tenants share the engine in proportion to their weights."""
 
 
 class Logprobs(Struct, frozen=True, array_like=True):

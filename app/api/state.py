@@ -3,8 +3,14 @@
 from starlette.requests import HTTPConnection
 
 from app.serving.service import Service
+from app.serving.tenant import OPERATOR, Tenant
 
 
 def service_of(connection: HTTPConnection) -> Service:
     service: Service = connection.app.state.service
     return service
+
+
+def tenant_of(connection: HTTPConnection) -> Tenant:
+    tenant: Tenant = connection.scope.get("state", {}).get("tenant", OPERATOR)
+    return tenant
