@@ -12,6 +12,9 @@ from torch import Tensor
 
 from adapters.identity import AdapterInfo
 
+CLASSIFIER = "score"
+"""This is transformers' name for a classifier head, which no base model has."""
+
 
 @dataclass(frozen=True)
 class LowRank:
@@ -52,3 +55,5 @@ class Adapter:
     """The keys are parameter names: a norm's weight, the embedding, the head or a bias."""
     token_rows: Mapping[str, TokenRows] = field(default_factory=dict)
     """The keys are module names."""
+    classifier: Tensor | None = None
+    """This [labels, hidden] matrix scores the prompt's last hidden state, in place of the head."""

@@ -14,6 +14,13 @@ class AdapterRef(Struct, frozen=True):
     path: str
     version: str
     """The version changes whenever the path or its files do. Engines cache by it, never by name."""
+    parts: "tuple[MixPart, ...]" = ()
+    """If there are any, this is their weighted mix, and `path` is the first one's folder."""
+
+
+class MixPart(Struct, frozen=True):
+    adapter: AdapterRef
+    scale: float
 
 
 class AdapterInfo(Struct, frozen=True):
@@ -31,3 +38,7 @@ class AdapterInfo(Struct, frozen=True):
     """This many tensors were left out, because text never passes through their modules."""
     content_hash: str = ""
     """This is a cryptographic hash of the tensors and scales. Caches are keyed on it."""
+    num_labels: int = 0
+    """This is the number of its classifier head's outputs. It is 0 if it generates text."""
+    invocation_tokens: tuple[int, ...] = ()
+    """An activated LoRA applies from the last place where the prompt has these tokens."""

@@ -28,10 +28,12 @@ Feature = Literal[
     "logprob_token_ids",
     "prompt_top_logprobs",
     "priority",
+    "classify",
+    "mix",
 ]
 
 OPT_IN_FEATURES: frozenset[Feature] = frozenset(
-    {"allowed_token_ids", "logprob_token_ids", "prompt_top_logprobs", "priority"}
+    {"allowed_token_ids", "logprob_token_ids", "prompt_top_logprobs", "priority", "classify", "mix"}
 )
 """An engine that is older than one of these would ignore it, so it must list those that it has."""
 
@@ -203,6 +205,8 @@ class Request(Struct, frozen=True, kw_only=True):
     """A lower value goes first among the tenant's own requests. No tenant's share depends on it."""
     tenant_weight: float = 1.0
     """Busy tenants share the engine in proportion to their weights."""
+    task: Literal["generate", "classify"] = "generate"
+    """To classify, the adapter's classifier head scores each prompt. `max_tokens` is then 0."""
 
 
 class Logprobs(Struct, frozen=True, array_like=True):
@@ -225,6 +229,8 @@ class Delta(Struct, frozen=True, array_like=True):
     logprobs: list[Logprobs] | None = None
     prompt_logprobs: Sequence[Logprobs] | None = None
     """If asked for, each choice's first delta has these for every prompt token but the first."""
+    class_logits: list[float] | None = None
+    """A request to classify gets one delta for each prompt, with a logit for each label."""
 
 
 class Summary(Struct, frozen=True, kw_only=True):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from adapters.adapter import Adapter
@@ -9,6 +10,7 @@ from adapters.errors import AdapterChangedError, AdapterError
 from adapters.formats.peft import read_peft
 from adapters.formats.triton_npy import read_triton_npy
 from adapters.identity import AdapterRef
+from adapters.mix import read_mix
 from adapters.shape import ModelShape, as_spec
 from adapters.sources.files import find_files, ref_of
 from adapters.spec import ModelSpec
@@ -23,6 +25,8 @@ def read_adapter(path: Path, shape: ModelShape | ModelSpec) -> Adapter:
 
 def read_version(ref: AdapterRef, shape: ModelShape | ModelSpec) -> Adapter:
     """Read an adapter, provided that its files match `ref.version` before and after the read."""
+    if ref.parts:
+        return read_mix(ref.parts, partial(read_version, shape=shape))
     with same_version(ref):
         return read_adapter(Path(ref.path), shape)
 

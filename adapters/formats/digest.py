@@ -10,7 +10,7 @@ import xxhash
 from blake3 import blake3
 from torch import Tensor
 
-from adapters.adapter import Adapter, LowRank, TokenRows
+from adapters.adapter import CLASSIFIER, Adapter, LowRank, TokenRows
 from adapters.identity import AdapterInfo
 from adapters.shape import HEAD, HEAD_NAMES
 from adapters.spec import layer_of, name_in_layer
@@ -22,12 +22,35 @@ def make_adapter(
     replaced: Mapping[str, Tensor],
     token_rows: Mapping[str, TokenRows],
     tower_tensors: int = 0,
+    *,
+    classifier: Tensor | None = None,
+    invocation_tokens: tuple[int, ...] = (),
 ) -> Adapter:
-    digest = _digest(low_rank, replaced, token_rows)
-    content_hash = _content_hash(low_rank, replaced, token_rows)
+    whole = _with_classifier(replaced, classifier)
+    if invocation_tokens:
+        whole["alora.invocation_tokens"] = torch.tensor(invocation_tokens)
+    digest = _digest(low_rank, whole, token_rows)
+    content_hash = _content_hash(low_rank, whole, token_rows)
     ranks = tuple(sorted({update.rank for update in low_rank.values()}))
-    info = AdapterInfo(format, digest, ranks, tower_tensors, content_hash)
-    return Adapter(info, low_rank, replaced, token_rows)
+    info = AdapterInfo(
+        format,
+        digest,
+        ranks,
+        tower_tensors,
+        content_hash,
+        num_labels=0 if classifier is None else len(classifier),
+        invocation_tokens=invocation_tokens,
+    )
+    return Adapter(info, low_rank, replaced, token_rows, classifier)
+
+
+def _with_classifier(
+    replaced: Mapping[str, Tensor], classifier: Tensor | None
+) -> dict[str, Tensor]:
+    whole = dict(replaced)
+    if classifier is not None:
+        whole[f"{CLASSIFIER}.weight"] = classifier
+    return whole
 
 
 def _digest(
@@ -73,7 +96,8 @@ def _bytes_of(tensor: Tensor) -> memoryview:
 
 def count_bytes(adapter: Adapter) -> int:
     """Return the size in the files' dtypes. A tensor that two modules share counts once."""
-    tensors = _tensors(adapter.low_rank, adapter.replaced, adapter.token_rows)
+    whole = _with_classifier(adapter.replaced, adapter.classifier)
+    tensors = _tensors(adapter.low_rank, whole, adapter.token_rows)
     return sum({id(tensor): tensor.nbytes for _, tensor in tensors}.values())
 
 

@@ -14,6 +14,7 @@ from adapters.errors import AdapterError
 from adapters.sources.files import PEFT_CONFIG, read_json
 
 Positive = Annotated[int, Meta(gt=0, lt=2**31)]
+InvocationTokens = Annotated[tuple[Annotated[int, Meta(ge=0, lt=2**31)], ...], Meta(max_length=1024)]
 
 MERGE = "Merge it into the base model (merge_and_unload) and serve the result as the model."
 _CONVERT = (
@@ -35,15 +36,13 @@ INERT = frozenset(
     }
 )
 REFUSED = {
-    "alora_invocation_tokens": (
-        "activated LoRA adapts only the tokens after its invocation. Train it as plain LoRA."
-    ),
     "arrow_config": "Arrow routes each token between adapters. Serve those adapters one by one.",
     "kasa_config": f"KaSA changes the base weights. {MERGE}",
     "layer_replication": (
         "it adds layers to the model. Save the enlarged model, serve that, and remove the option."
     ),
 }
+_SWITCHES = ("use_rslora", "use_dora", "use_qalora", "lora_bias", "ensure_weight_tying")
 PLAIN_INITS = ("gaussian", "eva", "orthogonal", "mica", "nora")
 BASE_CHANGING_INITS = {
     "pissa": ("PiSSA", _CONVERT),
@@ -85,6 +84,7 @@ class PeftConfig(Struct, frozen=True):
     modules_to_save: list[str] = []
     trainable_token_indices: list[int] | dict[str, list[int]] = []
     ensure_weight_tying: bool = False
+    alora_invocation_tokens: InvocationTokens = ()
 
     @property
     def names_targets(self) -> bool:
@@ -99,14 +99,17 @@ def read_peft_config(file: Path) -> PeftConfig:
             "Use the file that save_pretrained wrote."
         )
     given = {name: value for name, value in raw.items() if value is not None}
-    if str(kind := given.get("peft_type", "LORA")).upper() != "LORA":
+    for name in given.keys() & {"peft_type", "task_type"}:
+        given[name] = str(given[name]).strip().upper()
+    if (kind := given.get("peft_type", "LORA")) != "LORA":
         remedy = "Train it as LoRA." if "num_virtual_tokens" in given else MERGE
         raise AdapterError(
             f"{PEFT_CONFIG} has peft_type {kind!r}, and only LORA adapters are served. {remedy}"
         )
     _refuse_active(given)
+    _refuse_quoted_switches(given)
     try:
-        config = msgspec.convert(given, PeftConfig)
+        config = msgspec.convert(given, PeftConfig, strict=False)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise AdapterError(f"{PEFT_CONFIG}: {error}. Correct that value.") from None
     _check_values(config)
@@ -128,11 +131,20 @@ def _refuse_active(given: Mapping[str, Any]) -> None:
             )
 
 
+def _refuse_quoted_switches(given: Mapping[str, Any]) -> None:
+    for name in _SWITCHES:
+        if isinstance(given.get(name), str):
+            raise AdapterError(
+                f'{PEFT_CONFIG} has {name} in quotes, and PEFT takes even "false" for true. Write '
+                "the bool without quotes."
+            )
+
+
 def _check_values(config: PeftConfig) -> None:
-    if config.task_type in ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS"):
+    if config.task_type in ("TOKEN_CLS", "QUESTION_ANS"):
         raise AdapterError(
-            f"{PEFT_CONFIG} has task_type {config.task_type}: the adapter was trained for a "
-            "classifier head, not to generate text. Train it with task_type CAUSAL_LM."
+            f"{PEFT_CONFIG} has task_type {config.task_type}, whose head scores every token. Only "
+            "CAUSAL_LM and SEQ_CLS are served. Train it as one of those."
         )
     # An alpha beyond this would overflow float32.
     if not all(abs(alpha) < 1e30 for alpha in (config.lora_alpha, *config.alpha_pattern.values())):

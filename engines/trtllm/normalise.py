@@ -108,6 +108,10 @@ def _write(adapter: Adapter, folder: Path, capacity: Capacity) -> Normalised:
 def _check(adapter: Adapter, capacity: Capacity) -> None:
     faults = [f"a fully trained {name}" for name in adapter.replaced]
     faults += [f"trainable tokens in {name}" for name in adapter.token_rows]
+    if adapter.classifier is not None:
+        faults.append("a classifier head")
+    if adapter.info.invocation_tokens:
+        faults.append("the invocation tokens of an activated LoRA")
     for module, update in adapter.low_rank.items():
         if update.magnitude is not None:
             faults.append("DoRA")

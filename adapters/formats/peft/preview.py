@@ -8,6 +8,7 @@ from adapters.errors import AdapterError
 from adapters.formats.digest import make_adapter
 from adapters.formats.peft import parts
 from adapters.formats.peft.contents import SAME_RUN, Contents
+from adapters.formats.peft.heads import take_classifier, without_lm_head
 from adapters.formats.peft.keys import Key
 from adapters.formats.peft.names import FileNames
 from adapters.formats.peft.options import Options, choose_options
@@ -24,6 +25,9 @@ def preview_peft(files: AdapterFiles) -> tuple[Adapter, bool]:
     It is not if the embedding or the head changes in a way that a tied model passes to the other.
     """
     config, tensors = read_peft_config(files.config), read_tensors(files.weights)
+    classifier = take_classifier(files.weights.name, tensors, config, hidden_size=None)
+    if classifier is not None:
+        config = without_lm_head(config)
     names = FileNames(tensors)
     contents = Contents(files.weights.name, tensors, names)
     options = choose_options(config, contents, names.spelling)
@@ -31,7 +35,15 @@ def preview_peft(files: AdapterFiles) -> tuple[Adapter, bool]:
     low_rank = {module: _low_rank(contents, options, key) for module, key in keys.items()}
     replaced, token_rows = _replaced(contents, options), _token_rows(contents, options)
     contents.require_empty()
-    adapter = make_adapter("peft", low_rank, replaced, token_rows, contents.tower_tensors)
+    adapter = make_adapter(
+        "peft",
+        low_rank,
+        replaced,
+        token_rows,
+        contents.tower_tensors,
+        classifier=classifier,
+        invocation_tokens=config.alora_invocation_tokens,
+    )
     has_table = any(tensor.dim() == 2 for tensor in replaced.values())
     return adapter, not (has_table or token_rows or config.ensure_weight_tying)
 

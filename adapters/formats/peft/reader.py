@@ -12,7 +12,9 @@ from adapters.adapter import Adapter, LowRank, TokenRows
 from adapters.errors import AdapterError
 from adapters.formats.digest import make_adapter
 from adapters.formats.peft import parts
+from adapters.formats.peft.activated import check_activated
 from adapters.formats.peft.contents import SAME_RUN, Contents, equal
+from adapters.formats.peft.heads import take_classifier, without_lm_head
 from adapters.formats.peft.keys import Key
 from adapters.formats.peft.names import OTHER_MODEL, ModelNames
 from adapters.formats.peft.options import Options, choose_options
@@ -26,9 +28,16 @@ _ADDS_TOKENS = f"Adapters that add tokens or resize the vocabulary are not serve
 
 def read_peft(files: AdapterFiles, spec: ModelSpec) -> Adapter:
     config, tensors = read_peft_config(files.config), read_tensors(files.weights)
+    hidden_size = spec.modules[spec.head].inputs
+    classifier = take_classifier(files.weights.name, tensors, config, hidden_size)
+    if classifier is not None:
+        config = without_lm_head(config)
     names = ModelNames(spec, tensors)
     contents = Contents(files.weights.name, tensors, names)
-    return _Reader(contents, choose_options(config, contents, names.spelling), spec).read()
+    options = choose_options(config, contents, names.spelling)
+    adapter = _Reader(contents, options, spec).read(classifier)
+    check_activated(adapter, spec)
+    return adapter
 
 
 class _Reader:
@@ -41,14 +50,22 @@ class _Reader:
         self.ties_copies = spec.tied and options.ties_copies
         self.ties_low_rank = spec.tied and options.ties_low_rank
 
-    def read(self) -> Adapter:
+    def read(self, classifier: Tensor | None) -> Adapter:
         keys = {key.module: key for key in self.contents.keys(*parts.FACTORS)}
         low_rank = {module: self._low_rank(key) for module, key in keys.items()}
         self._tie_low_rank(low_rank)
         self._check_layer_count(low_rank)
         replaced, token_rows = self._replaced(), self._token_rows()
         self.contents.require_empty()
-        return make_adapter("peft", low_rank, replaced, token_rows, self.contents.tower_tensors)
+        return make_adapter(
+            "peft",
+            low_rank,
+            replaced,
+            token_rows,
+            self.contents.tower_tensors,
+            classifier=classifier,
+            invocation_tokens=self.options.config.alora_invocation_tokens,
+        )
 
     def _is_projection(self, module: str) -> bool:
         return self.spec.modules[module].kind == "linear" and module != self.spec.head

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from adapters.adapter import Adapter, LowRank
+from adapters.adapter import CLASSIFIER, Adapter, LowRank
 from adapters.errors import AdapterError
 from adapters.shape import ModelShape, as_spec
 from adapters.sources.files import PEFT_CONFIG, SAFETENSORS
@@ -26,6 +26,11 @@ def write_peft(
     tensors: dict[str, Tensor] = {}
     config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base_model}
     options = _low_rank(adapter.low_rank, spec, tensors) | _whole(adapter, spec, tensors)
+    if adapter.classifier is not None:
+        tensors[f"{CLASSIFIER}.weight"] = adapter.classifier
+        options["task_type"] = "SEQ_CLS"
+    if adapter.info.invocation_tokens:
+        options["alora_invocation_tokens"] = adapter.info.invocation_tokens
     folder.mkdir(parents=True, exist_ok=True)
     save_file(
         # The tensors are cloned because safetensors refuses tensors that share memory.

@@ -39,6 +39,10 @@ def describe(adapter: Adapter) -> Description:
         extras.append("lora_bias")
     extras += [f"trained {name}" for name in _by_layer(adapter.replaced)]
     extras += [f"{len(part.rows)} rows of {name}" for name, part in adapter.token_rows.items()]
+    if labels := adapter.info.num_labels:
+        extras.append(f"a classifier head with num_labels {labels}")
+    if tokens := adapter.info.invocation_tokens:
+        extras.append(f"activated by the tokens {list(tokens)}")
     if count := adapter.info.tower_tensors:
         extras.append(f"{count} tensors left out, because text never passes through their modules")
     return Description(

@@ -13,6 +13,7 @@ from engines.native.execution.kv_cache import KVCache
 from engines.native.execution.transfer import as_words, download, upload
 from engines.native.lora.packing import PlacedAdapter
 from engines.native.models.decoder import Decoder
+from engines.native.sampling.classifier import classify
 from engines.native.sampling.logits_processors import LogitsProcessors
 from engines.native.sampling.logprobs import PendingListedLogprobs, PendingLogprobs, log_softmax
 from engines.native.sampling.sampler import SamplingBatch, noise_key
@@ -87,11 +88,14 @@ class ModelRunner:
         scored = [row for row, s in enumerate(sampled_seqs) if s.sampling.logprobs is not None]
         alternatives, listed = _alternatives([sampled_seqs[row].sampling for row in scored])
         self._sampled = self._unknown[:0]
+        class_logits = {}
         if sampled_seqs:
             segments = segment_rows(
                 [(_adapter(chunk), len(chunk.sampled_seqs)) for chunk in batch.chunks]
             )
-            logits = self._logits(self._hidden[self._last_rows], segments)
+            last_hidden = self._hidden[self._last_rows]
+            class_logits = classify(last_hidden, batch.classified)
+            logits = self._logits(last_hidden, segments)
             if scored:
                 (rows,) = upload(self._device, scored)
                 logprobs = log_softmax(logits[rows])
@@ -113,6 +117,7 @@ class ModelRunner:
                 done.synchronize()
             began, self._ended = max(started, self._ended), time.perf_counter()
             result = StepOutput(self._ended - began, tokens.tolist(), errors=errors)
+            result.class_logits = {s: values.tolist() for s, values in class_logits.items()}
             if pending:
                 entries = pending.read(alternatives)
                 if pending_listed:
@@ -159,7 +164,7 @@ class ModelRunner:
 
 
 def _adapter(chunk: Chunk) -> PlacedAdapter | None:
-    entry = chunk.sequence.seq_group.adapter
+    entry = chunk.adapter
     return entry.placed if entry else None
 
 

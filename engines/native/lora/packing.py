@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from adapters.adapter import Adapter, LowRank
+from adapters.adapter import CLASSIFIER, Adapter, LowRank
 from adapters.errors import AdapterError
 from adapters.identity import AdapterInfo
 from adapters.spec import ModelSpec
@@ -41,7 +41,7 @@ class Update:
     b: Tensor | None = None  # [rank, outputs]
     gain: Tensor | None = None  # [outputs]; for a norm, its whole weight
     bias: Tensor | None = None  # [outputs]; for a norm, its whole bias
-    weight: Tensor | None = None  # stands in for the embedding or the head
+    weight: Tensor | None = None  # stands in for the embedding or the head, or is a classifier
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,6 +129,8 @@ def pack(adapter: Adapter, base: Weights) -> PackedAdapter:
     touched = {*adapter.low_rank, *adapter.token_rows}
     touched |= {name.rpartition(".")[0] for name in adapter.replaced}
     updates = {m: _fold(adapter, m, base) for m in base.spec.modules if m in touched}
+    if adapter.classifier is not None:
+        updates[CLASSIFIER] = {"weight": adapter.classifier}
 
     offsets: Offsets = {module: {} for module, fields in updates.items() if fields}
     end = table_size(base.spec, dtype)

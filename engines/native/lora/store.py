@@ -9,10 +9,12 @@ from pathlib import Path
 
 import torch
 
+from adapters.adapter import Adapter
 from adapters.errors import AdapterError, AdapterUnavailableError
 from adapters.formats import read_adapter, same_version
 from adapters.formats.headers import low_rank_values_over
 from adapters.identity import AdapterRef
+from adapters.mix import read_mix
 from adapters.sources.faults import raise_if_passing, unavailable
 from engines.native.lora.arena import Arena
 from engines.native.lora.packing import PackedAdapter, PlacedAdapter, pack, table_size
@@ -97,10 +99,13 @@ class HostStore:
     def _read(self, ref: AdapterRef, spill: Spill | None) -> PackedAdapter:
         if spill and (saved := spill.load()):
             return saved
+        adapter = read_mix(ref.parts, self._read_folder) if ref.parts else self._read_folder(ref)
+        return pack(adapter, self._base)
+
+    def _read_folder(self, ref: AdapterRef) -> Adapter:
         with same_version(ref):
             self._check_header(Path(ref.path))
-            adapter = read_adapter(Path(ref.path), self._base.spec)
-        return pack(adapter, self._base)
+            return read_adapter(Path(ref.path), self._base.spec)
 
     def _check_header(self, folder: Path) -> None:
         """Refuse an adapter whose table and low-rank updates alone are over the limit."""

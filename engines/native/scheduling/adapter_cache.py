@@ -186,7 +186,9 @@ class AdapterCache:
                     )
                 self._tidy(entry)
             elif entry.known is None and (reason := self._misfit(result.nbytes)):
-                self._refused_sizes[entry.ref.version] = result.nbytes
+                # Clients invent mixes without end, and nobody retires them.
+                if not entry.ref.parts:
+                    self._refused_sizes[entry.ref.version] = result.nbytes
                 failures.append((entry, AdapterError(reason)))
                 self._tidy(entry)
             else:

@@ -16,6 +16,7 @@ from engines.native.scheduling.adapter_cache import AdapterCache
 from engines.native.scheduling.cached_adapter import CachedAdapter
 from engines.native.scheduling.scheduler import Scheduler
 from engines.native.scheduling.sequence import ScheduledBatch, Sequence, SequenceGroup, StepOutput
+from engines.native.scheduling.tasks import wrong_task
 from engines.packed_logprobs import PackedLogprobs
 from engines.protocol import (
     Delta,
@@ -161,7 +162,6 @@ class EngineCore:
             except AdapterError as error:
                 return self._refuse(seq_group, error)
             seq_group.adapter, seq_group.adapter_source = adapter, adapter.tier
-            seq_group.adapter_order = adapter.order
         if sampling.guide:
             self._compiling[command.id] = self._compile_grammar(sampling.guide)
             self._compiling[command.id].add_done_callback(lambda _: self._on_compiled(command.id))
@@ -199,7 +199,7 @@ class EngineCore:
                 self._end_load(key, error)
         switched, adapters.switched = adapters.switched, {}
         for entry in switched:
-            for key in entry.requests:
+            for key in list(entry.requests):
                 self._update(self._seq_groups[key])
 
     def _update(self, seq_group: SequenceGroup) -> None:
@@ -207,6 +207,8 @@ class EngineCore:
         adapter = seq_group.adapter
         if seq_group.id in self._compiling or (adapter and not adapter.ready):
             self._scheduler.pause(seq_group)
+        elif reason := wrong_task(seq_group.request, adapter.info if adapter else None):
+            self._refuse(seq_group, InvalidRequestError(reason))
         elif seq_group.paused:
             if not seq_group.live:
                 seq_group.add_sequences()
@@ -283,9 +285,9 @@ class EngineCore:
         if first and sampling.prompt_logprobs:
             packed = sequence.prompt_logprobs
             prompt_logprobs = packed if seq_group.request.lazy_logprobs else list(packed)
-        self._frame.deltas.append(
-            (seq_group.id, Delta(sequence.choice, tokens, reason, logprobs, prompt_logprobs))
-        )
+        class_logits = output.class_logits.get(sequence)
+        delta = Delta(sequence.choice, tokens, reason, logprobs, prompt_logprobs, class_logits)
+        self._frame.deltas.append((seq_group.id, delta))
         if reason:
             self._finish(sequence)
 
@@ -328,7 +330,7 @@ def _step_events(
 ) -> list[StepStats | PromptTokens]:
     step = StepStats(
         requests=sum(requests_by_adapter.values()),
-        sequences=len(batch.chunks),
+        sequences=len({chunk.sequence for chunk in batch.chunks}),
         tokens=batch.tokens,
         seconds=seconds,
         adapters=requests_by_adapter,

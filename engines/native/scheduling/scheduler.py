@@ -9,7 +9,6 @@ pages can change hands at once, without waiting for the step that last used them
 """
 
 from collections import Counter
-from operator import attrgetter
 
 from engines.native.scheduling.kv_manager import KVManager
 from engines.native.scheduling.page_line import PageLine
@@ -87,7 +86,7 @@ class Scheduler:
             self._decode.add(sequence)
 
         # This makes the rows of each adapter adjacent, with the base model's first.
-        batch.chunks.sort(key=attrgetter("sequence.seq_group.adapter_order"))
+        batch.chunks.sort(key=Chunk.adapter_order)
         sampled_seqs = batch.sampled_seqs()
         for row, sequence in enumerate(sampled_seqs):
             sequence.sample_row = row
@@ -184,7 +183,11 @@ class Scheduler:
     def _add_chunk(self, sequence: Sequence, batch: ScheduledBatch, tokens: int) -> Chunk:
         """Add a chunk of its prefill. If that ends there, the prompt's other choices fork off."""
         start, target = sequence.num_computed_tokens, sequence.num_tokens
-        end = sequence.num_computed_tokens = min(target, start + tokens)
+        end = min(target, start + tokens)
+        if start < sequence.adapted_from:
+            # All rows of a chunk have one adapter. The rest can follow in this same pass.
+            end = min(end, sequence.adapted_from)
+        sequence.num_computed_tokens = end
         scored = _UNSCORED
         if sequence.sampling.prompt_logprobs:
             scored = range(
@@ -196,6 +199,8 @@ class Scheduler:
         sampled_seqs = []
         if end == target:
             sampled_seqs = [sequence, *self._kv.fork(sequence, batch)]
+            if sequence.seq_group.request.task == "classify":
+                batch.classified += sampled_seqs
         for sampled in sampled_seqs:
             sampled.num_pending_tokens += 1
         chunk = Chunk(sequence, start, end, None, scored, sampled_seqs)

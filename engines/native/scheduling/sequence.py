@@ -8,6 +8,7 @@ from hashlib import blake2b
 from msgspec import Struct
 
 from adapters.identity import Tier
+from engines.native.scheduling.activation import adapted_from
 from engines.native.scheduling.cached_adapter import CachedAdapter
 from engines.native.scheduling.pages import hash_page
 from engines.packed_logprobs import PackedLogprobs
@@ -28,8 +29,6 @@ class SequenceGroup:
     A tenant's priorities are served in order. The engine is shared equally at the other levels.
     """
     adapter: CachedAdapter | None = None
-    adapter_order: int = -1
-    """The place of its adapter's rows in a batch."""
     adapter_source: Tier | None = None
     grammar: object | None = None
     """The `GrammarState` at the start of the grammar. Each choice advances a copy."""
@@ -52,11 +51,12 @@ class SequenceGroup:
     def add_sequences(self) -> None:
         """Create its choices. Its adapter must have been read, since their KV depends on it."""
         request = self.request
-        identity = (self.adapter and self.adapter.info.content_hash, request.cache_salt)
-        root = blake2b(ascii(identity).encode(), digest_size=16).digest()
+        root = blake2b(ascii(request.cache_salt).encode(), digest_size=16).digest()
+        invocation_tokens = self.adapter.info.invocation_tokens if self.adapter else ()
         for index, prompt in enumerate(request.prompts):
+            start = adapted_from(prompt, invocation_tokens)
             leader, *forks = choices = [
-                Sequence(self, request.sampling, choice, seed, prompt, root)
+                Sequence(self, request.sampling, choice, seed, prompt, root, start)
                 for choice, seed in enumerate(request.seeds, index * len(request.seeds))
             ]
             leader.forks = forks
@@ -88,7 +88,9 @@ class Sequence:
     seed: int
     prompt: list[int]
     root: bytes
-    """The hash that precedes its first page. It covers the adapter's content and the cache salt."""
+    """The hash that precedes its first page. It covers the cache salt."""
+    adapted_from: int = 0
+    """Its adapter applies from this position on. That is 0 unless it is an activated LoRA."""
     forks: list["Sequence"] = field(default_factory=list)
     """The prompt's other choices, which wait for this one to compute it."""
     prompt_logprobs: PackedLogprobs = field(default_factory=PackedLogprobs)
@@ -141,10 +143,13 @@ class Sequence:
         self.page_hashes = []
 
     def page_hash(self, index: int, page_size: int) -> bytes:
-        hashes = self.page_hashes
+        """Return a page's hash. From the first adapted token on, hashes cover the adapter."""
+        hashes, adapter = self.page_hashes, self.seq_group.adapter
         while len(hashes) <= index:
             start = len(hashes) * page_size
             parent = hashes[-1] if hashes else self.root
+            if adapter and start <= self.adapted_from < start + page_size:
+                parent += f" {adapter.info.content_hash} from {self.adapted_from}".encode()
             hashes.append(hash_page(parent, self.tokens(start, start + page_size)))
         return hashes[index]
 
@@ -162,6 +167,16 @@ class Chunk(Struct):
     sampled_seqs: list[Sequence]
     """The sequences that sample from the last row. The list is empty in the middle of a prefill."""
 
+    @property
+    def adapter(self) -> CachedAdapter | None:
+        """Return the adapter of its rows. No chunk reaches across `Sequence.adapted_from`."""
+        sequence = self.sequence
+        return sequence.seq_group.adapter if self.start >= sequence.adapted_from else None
+
+    def adapter_order(self) -> int:
+        adapter = self.adapter
+        return adapter.order if adapter else -1
+
 
 @dataclass(slots=True)
 class ScheduledBatch:
@@ -169,6 +184,8 @@ class ScheduledBatch:
     """Chunks with the same adapter are adjacent."""
     copies: dict[Sequence, tuple[int, int]] = field(default_factory=dict)
     """The (source, target) pages to copy before the pass, by the sequence that will write there."""
+    classified: list[Sequence] = field(default_factory=list)
+    """Those of the sampled sequences whose last row goes through a classifier head."""
     blocked: set[Limit] = field(default_factory=set)
     tokens: int = 0
     sequences: int = 0
@@ -191,3 +208,4 @@ class StepOutput:
     logprobs: dict[Sequence, Logprobs] = field(default_factory=dict)
     prompt_logprobs: dict[Sequence, list[Logprobs]] = field(default_factory=dict)
     errors: dict[Sequence, str] = field(default_factory=dict)
+    class_logits: dict[Sequence, list[float]] = field(default_factory=dict)
