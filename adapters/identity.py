@@ -1,10 +1,15 @@
 """These types name and describe an adapter without its tensors. They do not import torch."""
 
+import hashlib
+from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
 
 Tier = Literal["device", "host", "disk"]
+
+MIX = "(mix)"
+"""Every mix has this name, so that clients cannot make up new metric labels or queues."""
 
 
 class AdapterRef(Struct, frozen=True):
@@ -21,6 +26,13 @@ class AdapterRef(Struct, frozen=True):
 class MixPart(Struct, frozen=True):
     adapter: AdapterRef
     scale: float
+
+
+def mix_of(parts: Sequence[MixPart]) -> AdapterRef:
+    """Return the weighted mix of these versions. Its own version follows from theirs."""
+    recipe = ascii([(part.adapter.version, part.scale) for part in parts])
+    version = hashlib.blake2b(recipe.encode(), digest_size=16, person=b"mix").hexdigest()
+    return AdapterRef(MIX, parts[0].adapter.path, version, tuple(parts))
 
 
 class AdapterInfo(Struct, frozen=True):

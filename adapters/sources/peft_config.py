@@ -14,7 +14,9 @@ from adapters.errors import AdapterError
 from adapters.sources.files import PEFT_CONFIG, read_json
 
 Positive = Annotated[int, Meta(gt=0, lt=2**31)]
-InvocationTokens = Annotated[tuple[Annotated[int, Meta(ge=0, lt=2**31)], ...], Meta(max_length=1024)]
+InvocationTokens = Annotated[
+    tuple[Annotated[int, Meta(ge=0, lt=2**31)], ...], Meta(max_length=1024)
+]
 
 MERGE = "Merge it into the base model (merge_and_unload) and serve the result as the model."
 _CONVERT = (

@@ -114,16 +114,20 @@ class Envelope:
         }
 
     def _usage(self, run: Run) -> Json:
-        usage: Json = {
-            "prompt_tokens": run.prompt_tokens,
-            "completion_tokens": run.completion_tokens,
-            "total_tokens": run.prompt_tokens + run.completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": run.summary.cached_tokens},
-        }
+        counts = usage(run)
         if self._parsers:
             thought = sum(parser.reasoning_tokens for parser in self._parsers)
-            usage["completion_tokens_details"] = {"reasoning_tokens": thought}
-        return usage
+            counts["completion_tokens_details"] = {"reasoning_tokens": thought}
+        return counts
+
+
+def usage(run: Run) -> Json:
+    return {
+        "prompt_tokens": run.prompt_tokens,
+        "completion_tokens": run.completion_tokens,
+        "total_tokens": run.prompt_tokens + run.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": run.summary.cached_tokens},
+    }
 
 
 def batching(summary: Summary) -> Json:

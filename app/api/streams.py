@@ -231,6 +231,7 @@ def _is_heavy(run: Run, deltas: list[ChoiceDelta]) -> bool:
     entries = 0
     for delta in deltas:
         entries += (len(delta.tokens) + len(delta.prompt_logprobs)) * per_token
+        entries += len(delta.class_logits)
         if delta.first:
             # A first delta may repeat its prompt, as text or ids, which is far less work.
             entries += len(run.job.prompts[run.prompt_index(delta.index)]) // 32

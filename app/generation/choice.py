@@ -53,6 +53,7 @@ class Choice:
         if delta.prompt_logprobs:
             pending.prompt_logprobs = delta.prompt_logprobs
         if finish_reason:
+            pending.class_logits = delta.class_logits or ()
             self.finished, pending.finish_reason = True, finish_reason
             if stops:
                 pending.text += stops.flush()

@@ -10,16 +10,24 @@ _NOT_OPTED_IN = "It does not say that it has this feature. Leave it out, or use 
 
 
 def check_features(info: EngineInfo, params: SamplingParams, sampling: Sampling) -> None:
-    reasons = dict.fromkeys(OPT_IN_FEATURES - info.opted_in, _NOT_OPTED_IN) | info.unsupported
-    if not reasons:
-        return
-    for feature, param in _features(params, sampling):
-        if reason := reasons.get(feature):
-            raise ApiError(
-                f"`{param}` is not supported by the engine ({info.name}): {reason}",
-                param=param,
-                code="unsupported_parameter",
-            )
+    if info.unsupported or not info.opted_in >= OPT_IN_FEATURES:
+        for feature, param in _features(params, sampling):
+            require_feature(info, feature, param)
+
+
+def require_feature(
+    info: EngineInfo, feature: Feature, param: str, *, called: str | None = None
+) -> None:
+    """Refuse the field `param` unless the engine has this feature, which the error has `called`."""
+    reason = info.unsupported.get(feature)
+    if not reason and feature in OPT_IN_FEATURES and feature not in info.opted_in:
+        reason = _NOT_OPTED_IN
+    if reason:
+        raise ApiError(
+            f"{called or f'`{param}`'} is not supported by the engine ({info.name}): {reason}",
+            param=param,
+            code="unsupported_parameter",
+        )
 
 
 def _features(params: SamplingParams, sampling: Sampling) -> Iterator[tuple[Feature, str]]:

@@ -58,3 +58,4 @@ class ChoiceDelta(Struct):
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
     """This is the stop string or stop token of the request that ended the choice."""
+    class_logits: Sequence[float] = ()

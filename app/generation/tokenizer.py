@@ -89,6 +89,8 @@ class Tokenizer:
             self.eos_token_ids = _ids(ends, rows)
             starts = [self._hf.bos_token_id, *(c.get("bos_token_id") for c in configs)]
             self.bos_token_id = next(iter(_ids(starts, rows)), None)
+            pads = [decoder.get("pad_token_id"), config.get("pad_token_id")]
+            self.config_pad_token_id = next(iter(_ids(pads, rows)), None)
         except TypeError as error:
             raise StartupError(
                 "In the model's config, vocab_size and the token ids must be integers, and "

@@ -207,14 +207,22 @@ for init, method in {
     "loftq": "LoftQ", "future": "does not know",
 }.items():  # fmt: skip
     broken(f"init-{init}", ["init_lora_weights", method], config(init_lora_weights=init))
-broken("activated-lora", ["alora_invocation_tokens"], alora_invocation_tokens=[4, 5])
+_INVOKED = config(alora_invocation_tokens=[4, 5])
+broken("activated-dora", ["alora_invocation_tokens", "DoRA"], _INVOKED, use_dora=True)
+broken("activated-norm", ["fully trained model.norm"], _INVOKED, modules_to_save=["model.norm"])
+broken("activated-embedding", ["LoRA on the embedding"], _INVOKED, target_modules=["embed_tokens"])
+broken("activated-by-no-token", ["token 999", "has 320"], config(alora_invocation_tokens=[999]))
 broken("replicated-layers", ["layer_replication"], config(layer_replication=[[0, 2], [0, 2]]))
 broken("arrow", ["arrow_config"], config(arrow_config={"top_k": 3}))
 broken("kasa", ["kasa_config"], config(kasa_config={"beta": 0.1}))
 broken("pooled-qalora", ["use_qalora"], tensor(A, torch.ones(8, 4)), use_qalora=True)
 broken("unknown-switch", ["use_future"], config(use_future=True))
 broken("unknown-variant", ["future_config"], config(future_config={"blocks": 2}))
-broken("classifier", ["SEQ_CLS", "CAUSAL_LM"], config(task_type="SEQ_CLS"))
+broken("token-classifier", ["TOKEN_CLS", "SEQ_CLS"], config(task_type="TOKEN_CLS"))
+_SCORE = "base_model.model.score"
+broken("classifier-without-head", ["score.weight", "CAUSAL_LM"], config(task_type="SEQ_CLS"))
+broken("classifier-too-wide", ["[2, 96]", "64]"], tensor(f"{_SCORE}.weight", torch.ones(2, 96)))
+broken("classifier-lost", ["SEQ_CLS"], tensor(f"{_SCORE}.lora_A.weight", torch.ones(8, 64)))
 
 
 def _other_method(peft_config):
@@ -239,6 +247,7 @@ broken("config-cut-short", [CONFIG, "not valid JSON"], cut(CONFIG, 100))
 broken("config-is-a-list", ["not a PEFT configuration"], content(CONFIG, b"[]"))
 broken("config-nested-deep", ["not valid JSON"], content(CONFIG, b"[" * 100_000))
 broken("quoted-false", ["use_rslora", "bool"], config(use_rslora="false"))
+broken("rank-in-part", ["$.r"], config(r=8.5))
 broken("rank-zero", ["$.r"], config(r=0))
 broken("alpha-nan", ["lora_alpha", "finite"], config(lora_alpha=float("nan")))
 broken("bad-regex", ["regular expression", "q_proj("], config(alpha_pattern={"q_proj(": 4}))

@@ -185,6 +185,8 @@ variant(
         f, ".mlp.", "._fsdp_wrapped_module._checkpoint_wrapped_module.mlp."
     ),
 )
+_VALUE_HEAD = {"v_head.summary.weight": torch.ones(1, 64), "v_head.summary.bias": torch.ones(1)}
+variant("value-head", then=lambda f: edit_tensors(f, lambda found: found | _VALUE_HEAD))
 
 # Configs
 
@@ -195,6 +197,9 @@ variant(
 )
 variant(
     "newer-peft", respell=lambda f: edit_config(f, use_future=False, future_config=None, note="x")
+)
+variant(
+    "edited-by-hand", respell=lambda f: edit_config(f, r=8.0, lora_alpha="16", peft_type="LORA ")
 )
 variant("trainer-notes", respell=lambda f: edit_config(f, unsloth_fixed=True, lorap_lr_ratio=16.0))
 variant("four-keys-in-bfloat16", then=lambda f: cast(f, torch.bfloat16),

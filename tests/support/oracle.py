@@ -22,6 +22,18 @@ class Oracle:
         self.model = (PeftModel.from_pretrained(base, adapter) if adapter else base).eval()
         self.device = device
 
+    @classmethod
+    def of_mix(cls, model, scales):
+        """PEFT's `cat` combination of the folders in `scales`."""
+        first, *others = scales
+        oracle = cls(model, first)
+        for folder in others:
+            oracle.model.load_adapter(folder, folder.name)
+        names = ["default", *(folder.name for folder in others)]
+        oracle.model.add_weighted_adapter(names, [*scales.values()], "mix", combination_type="cat")
+        oracle.model.set_adapter("mix")
+        return oracle
+
     @torch.no_grad()
     def distributions(self, tokens):
         """[len(tokens), vocab]: row i holds the log-probabilities of what follows token i."""

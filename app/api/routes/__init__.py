@@ -12,6 +12,7 @@ def all_routers() -> list[APIRouter]:
     from app.api.routes import (
         adapters,
         chat,
+        classify,
         completions,
         dashboard,
         health,
@@ -23,6 +24,6 @@ def all_routers() -> list[APIRouter]:
         triton_server,
     )
 
-    generation = (completions, chat, responses, models, tokens, triton_server)
+    generation = (completions, chat, responses, classify, models, tokens, triton_server)
     operations = (adapters, health, metrics, dashboard, pages)
     return [module.router for module in (*generation, *operations)]

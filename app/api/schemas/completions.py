@@ -21,6 +21,11 @@ Prompts = Annotated[
 ]
 
 
+def listed_prompts(given: Prompts) -> list[Prompt]:
+    single = isinstance(given, str) or isinstance(given[0], int)
+    return [given] if single else given  # type: ignore[list-item, return-value]
+
+
 class CompletionBody(SamplingBody):
     refused: ClassVar[Mapping[str, str]] = {
         **SamplingBody.refused,
@@ -37,6 +42,4 @@ class CompletionBody(SamplingBody):
 
     @property
     def prompts(self) -> list[Prompt]:
-        prompt = self.prompt
-        single = isinstance(prompt, str) or isinstance(prompt[0], int)
-        return [prompt] if single else prompt  # type: ignore[list-item, return-value]
+        return listed_prompts(self.prompt)

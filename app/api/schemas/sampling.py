@@ -37,6 +37,7 @@ KeptTokens = Annotated[
     Annotated[int, Field(ge=1)] | Annotated[int, Field(ge=WHAT_FITS, le=WHAT_FITS)],
     expecting("a number of tokens of 1 or more, or -1 for as many as fit"),
 ]
+Priority = Annotated[int, Field(ge=-(2**31), lt=2**31)]
 BadWords = Annotated[Items[Word], Field(max_length=limits.BAD_WORDS)]
 
 
@@ -144,7 +145,7 @@ class SamplingBody(StructuredOutputFields, Addressed):
     prompt_logprobs: PromptLogprobs | None = None
     truncate_prompt_tokens: KeptTokens | None = None
     truncation_side: Literal["left", "right"] = "left"
-    priority: Annotated[int, Field(ge=-(2**31), lt=2**31)] = 0
+    priority: Priority = 0
     repetition_detection: RepetitionDetection | None = None
     skip_special_tokens: bool = True
     return_token_ids: bool = False

@@ -24,6 +24,7 @@ class Choice:
     entries: list = field(default_factory=list)
     prompt_logprobs: list | None = None
     finish_reason: str | None = None
+    class_logits: list | None = None
 
     @property
     def logprobs(self):
@@ -111,6 +112,7 @@ class Driver:
             choice.entries += delta.logprobs or []
             choice.prompt_logprobs = delta.prompt_logprobs or choice.prompt_logprobs
             choice.finish_reason = delta.finish_reason
+            choice.class_logits = delta.class_logits
         for key, summary in frame.finished:
             answers[key].summary = summary
         for key, refusal in frame.refused:
