@@ -26,11 +26,20 @@ from app.sandbox.client import Sandbox
 from app.sandbox.messages import Setup
 from app.serving.adapter_flags import check_adapter_flags, fetch_named_adapters
 from app.serving.admission import Admission
+from app.serving.keyring import Keyring
 from app.serving.lifecycle import Lifecycle
 from app.serving.request_defaults import read_request_defaults
 from app.settings import Settings
 from engines.checkpoint import Checkpoint, open_checkpoint, resolve_tokenizer
-from engines.protocol import ChecksConfig, Engine, EngineConfig, Event, Listener, Progress
+from engines.protocol import (
+    ChecksConfig,
+    Engine,
+    EngineConfig,
+    Event,
+    Listener,
+    Progress,
+    StartupError,
+)
 
 if TYPE_CHECKING:
     from app.generation.tokenizer import Tokenizer
@@ -54,10 +63,11 @@ class Server:
         self.lifecycle = Lifecycle()
         self._make_engine = make_engine
         self._metrics = Metrics(settings.base_names[0])
+        self._keyring = Keyring(settings, self._metrics)
         self._registry: Registry | None = None
         self._cleanup = AsyncExitStack()
         self._middleware = RequestMiddleware(
-            self._startup_app(), settings, self.lifecycle, self._metrics
+            self._startup_app(), settings, self.lifecycle, self._metrics, self._keyring
         )
         self._app = allow_origins(self._middleware, settings.allowed_origins)
 
@@ -70,6 +80,8 @@ class Server:
         The caller must call `close` in either case.
         """
         settings = self.settings
+        self._cleanup.push_async_callback(self._keyring.close)
+        await self._keyring.start()
         await check_adapter_flags(settings)
         if settings.loads_from_anywhere:
             log.warning(
@@ -90,6 +102,8 @@ class Server:
             await asyncio.to_thread(checkpoint.fetch_weights)
         # The routes are imported while the engine loads its weights.
         app, _ = await asyncio.gather(asyncio.to_thread(self._full_app), engine.start())
+        if settings.tenants and (reason := engine.info.unsupported.get("cache_salt")):
+            raise StartupError(f"--tenants needs an engine that keeps prefixes apart: {reason}")
 
         from app.serving.registry import Registry
         from app.serving.service import Service
@@ -109,6 +123,7 @@ class Server:
             version(),
             sandbox,
             defaults,
+            self._keyring,
         )
         self._middleware.app = app
         self.lifecycle.enter("ready")

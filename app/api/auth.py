@@ -1,30 +1,49 @@
-"""This module checks bearer keys: `--api-key` to use the server, `--admin-key` to change it."""
+"""This module checks bearer keys.
 
-from hashlib import sha256
+A tenant's key uses the server, `--api-key`'s also watches it, and `--admin-key`'s also changes it.
+"""
+
 from hmac import compare_digest
 
 from starlette.datastructures import Headers
 from starlette.requests import Request
 
+from app.api.state import service_of, tenant_of
 from app.errors import ApiError
+from app.serving.keyring import Keyring
+from app.serving.tenant import OPERATOR, Tenant
+from app.serving.tenants_file import key_digest
 from app.settings import Settings
 
 
-def api_key_refusal(headers: Headers, settings: Settings) -> ApiError | None:
-    """Return a 401 error if the request lacks a required key. The admin key is accepted too."""
-    if settings.api_key is None:
-        return None
-    # All keys are always compared, so that the time taken does not tell which one matched.
-    has_api_key = _bears(headers, settings.api_keys)
-    has_admin_key = _bears(headers, [settings.admin_key] if settings.admin_key else [])
-    if has_api_key or has_admin_key:
-        return None
-    return _unauthorized("API key", "--api-key")
+def authenticate(headers: Headers, settings: Settings, keyring: Keyring) -> Tenant | ApiError:
+    """Return the owner of the request, or a 401 error if it lacks a required key."""
+    if not needs_key(settings):
+        return OPERATOR
+    if tenant := keyring.owner(_bearer_key(headers)):
+        return tenant
+    if settings.tenants:
+        return _unauthorized("API key", "your key")
+    return _unauthorized("API key", "the key given to --api-key")
+
+
+def needs_key(settings: Settings) -> bool:
+    return settings.api_key is not None or settings.tenants is not None
+
+
+async def require_operator(request: Request) -> None:
+    """Refuse a tenant's key. Routes that tell of the whole server depend on this."""
+    if tenant_of(request) is not OPERATOR:
+        message = "A tenant's key cannot read this. Send the key given to --api-key or --admin-key."
+        raise ApiError(message, status=403, code="operator_key_required")
 
 
 async def require_admin(request: Request) -> None:
     """Refuse a request that lacks the admin key. Routes that change adapters depend on this."""
-    settings: Settings = request.app.state.service.settings
+    if tenant_of(request) is not OPERATOR:
+        message = "A tenant's key cannot change the server. Send the key given to --admin-key."
+        raise ApiError(message, status=403, code="admin_key_required")
+    settings = service_of(request).settings
     if settings.allow_runtime_lora_updating:
         # The middleware has already checked the API key, if there is one.
         return
@@ -39,21 +58,26 @@ async def require_admin(request: Request) -> None:
     if _bears(request.headers, settings.api_keys):
         message = "The API key cannot change adapters. Send the key given to --admin-key."
         raise ApiError(message, status=403, code="admin_key_required")
-    raise _unauthorized("admin key", "--admin-key")
+    raise _unauthorized("admin key", "the key given to --admin-key")
+
+
+def _bearer_key(headers: Headers) -> str:
+    """Return the key that the request carries, or else empty text, which is nobody's key."""
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    return token.strip() if scheme.lower() == "bearer" else ""
 
 
 def _bears(headers: Headers, keys: list[str]) -> bool:
     """Return whether the request carries one of these keys."""
-    scheme, _, token = headers.get("authorization", "").partition(" ")
     # Digests are compared so that the time taken does not reveal the key's length either.
-    sent = sha256(token.strip().encode()).digest()
-    matches = [compare_digest(sent, sha256(key.encode()).digest()) for key in keys]
-    return any(matches) and scheme.lower() == "bearer"
+    sent = key_digest(_bearer_key(headers))
+    matches = [compare_digest(sent, key_digest(key)) for key in keys]
+    return any(matches)
 
 
-def _unauthorized(what: str, flag: str) -> ApiError:
+def _unauthorized(what: str, which: str) -> ApiError:
     return ApiError(
-        f"Missing or wrong {what}. Send 'Authorization: Bearer KEY' with the key given to {flag}.",
+        f"Missing or wrong {what}. Send 'Authorization: Bearer KEY' with {which}.",
         status=401,
         code="invalid_api_key",
         headers={"WWW-Authenticate": "Bearer"},

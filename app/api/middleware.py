@@ -13,13 +13,16 @@ import msgspec
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from app.api.auth import api_key_refusal
+from app.api.auth import authenticate
 from app.api.errors import CLIENT_CLOSED, error_response
 from app.api.routes.health import LIVE_PATHS, READY_PATHS
 from app.api.routes.pages import PAGE_PATHS
+from app.errors import ApiError
 from app.observability.metrics import Metrics, is_servers_fault
 from app.serving.admission import Ticket
+from app.serving.keyring import Keyring
 from app.serving.lifecycle import Lifecycle
+from app.serving.tenant import OPERATOR
 from app.settings import Settings
 
 KEYLESS_PATHS = frozenset({*READY_PATHS, *LIVE_PATHS, *PAGE_PATHS})
@@ -39,12 +42,18 @@ class RequestMiddleware:
     """This wraps `app`, which the server replaces with the full app when start-up ends."""
 
     def __init__(
-        self, app: ASGIApp, settings: Settings, lifecycle: Lifecycle, metrics: Metrics
+        self,
+        app: ASGIApp,
+        settings: Settings,
+        lifecycle: Lifecycle,
+        metrics: Metrics,
+        keyring: Keyring,
     ) -> None:
         self.app = app
         self._settings = settings
         self._lifecycle = lifecycle
         self._metrics = metrics
+        self._keyring = keyring
         self._keyless_paths = KEYLESS_PATHS
         if settings.public_metrics:
             self._keyless_paths |= {"/metrics"}
@@ -74,7 +83,7 @@ class RequestMiddleware:
             await send(message)
 
         path = scope["path"]
-        refusal = None if path in self._keyless_paths else api_key_refusal(headers, self._settings)
+        refusal = None if path in self._keyless_paths else self._identify(headers, state)
         if refusal is None and path not in PROBE_PATHS:
             refusal = lifecycle.refusal()
         app = error_response(refusal) if refusal else self.app
@@ -88,6 +97,15 @@ class RequestMiddleware:
             # The HTTP server's `send` refers to the scope, so this would be a reference cycle.
             del state["direct_send"]
             self._record(scope, status, error_message)
+
+    def _identify(self, headers: Headers, state: dict[str, Any]) -> ApiError | None:
+        """Put the request's owner where `tenant_of` finds it, or return the refusal."""
+        owner = authenticate(headers, self._settings, self._keyring)
+        if isinstance(owner, ApiError):
+            # Before the file of tenants has been read, the key may well be good.
+            return owner if self._keyring.loaded else self._lifecycle.refusal() or owner
+        state["tenant"] = owner
+        return None
 
     def _record(self, scope: Scope, status: int, error_message: str) -> None:
         ticket: Ticket | None = scope["state"].get("ticket")
@@ -120,6 +138,9 @@ def _log_fields(scope: Scope, status: int, ticket: Ticket | None) -> dict[str, A
         "status": status,
         "ms": _milliseconds(time.perf_counter() - state["arrived"]),
     }
+    tenant = state.get("tenant", OPERATOR)
+    if tenant is not OPERATOR:
+        fields["tenant"] = tenant.name
     if ticket:
         fields |= {
             "model": ticket.model,
@@ -135,6 +156,8 @@ def _log_fields(scope: Scope, status: int, ticket: Ticket | None) -> dict[str, A
                 "adapter_source": summary.adapter_source,
                 "adapter_digest": summary.adapter_digest,
             }
+            if tenant is not OPERATOR:
+                fields["cached_tokens"] = summary.cached_tokens
     return {key: value for key, value in fields.items() if value is not None}
 
 

@@ -12,5 +12,6 @@ def service_of(connection: HTTPConnection) -> Service:
 
 
 def tenant_of(connection: HTTPConnection) -> Tenant:
+    """Return the request's owner. A path that needs no key has `OPERATOR`."""
     tenant: Tenant = connection.scope.get("state", {}).get("tenant", OPERATOR)
     return tenant

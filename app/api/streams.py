@@ -18,7 +18,7 @@ from app.api.errors import CLIENT_CLOSED, as_api_error, error_body
 from app.api.json_output import encode, fragments, pieces
 from app.api.schemas.base import Json
 from app.api.sender import Sender
-from app.api.state import service_of
+from app.api.state import service_of, tenant_of
 from app.generation.job import ChoiceDelta, GenerationJob, RequestHead
 from app.generation.run import Run
 from app.generation.threads import offload, offload_piece
@@ -193,6 +193,7 @@ class Reply(Response):
             service_of(request),
             self._head,
             self._endpoint.build_job,
+            tenant=tenant_of(request),
             arrived=request.state.arrived,
             on_admitted=keep_ticket,
         )

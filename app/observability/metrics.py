@@ -30,7 +30,7 @@ from engines.protocol import (
 )
 
 Outcome = Literal["ok", "cancelled", "refused", "error"]
-Refusal = Literal[QueueLimit, "invalid"]
+Refusal = Literal[QueueLimit, "max_requests", "invalid"]
 
 MAX_MODEL_LABELS = 500
 OTHER_MODELS = "other"
@@ -107,6 +107,15 @@ class Metrics:
         self._usage.labels(label, "completion").inc(completion_tokens)
         if outcome == "error":
             self.usage.add_error(model)
+
+    def declare_tenants(self, names: Iterable[str]) -> None:
+        """Start these tenants' series at zero, so that `increase` sees their first tokens."""
+        for name in names:
+            self.count_tenant_tokens(name, 0, 0)
+
+    def count_tenant_tokens(self, tenant: str, prompt_tokens: int, completion_tokens: int) -> None:
+        self._tenant_tokens.labels(tenant, "prompt").inc(prompt_tokens)
+        self._tenant_tokens.labels(tenant, "completion").inc(completion_tokens)
 
     def count_refusal(self, model: str, reason: Refusal) -> None:
         """Count why a request was refused. `count_request` counts the request itself."""
@@ -191,6 +200,9 @@ class Metrics:
         self.queue = histogram("queue_seconds", "A request's wait for its first pass.", _WAITS)
         self._requests = counter("requests", "Generation requests that ended.", "model", "outcome")
         self._usage = counter("usage_tokens", "Tokens as in `usage`.", "model", "kind")
+        self._tenant_tokens = counter(
+            "tenant_tokens", "Tokens as in `usage`, cancelled requests included.", "tenant", "kind"
+        )
         self._request_seconds = histogram(
             "request_seconds", "Duration of each successful request.", _REQUESTS, "model"
         )

@@ -7,6 +7,8 @@ by the engine, so that they are exact within a burst and mean the same on every 
 
 import time
 from collections import Counter
+from dataclasses import dataclass
+from typing import Literal
 
 from adapters.sources.folders import printable
 from app.errors import ApiError
@@ -15,6 +17,7 @@ from app.observability.metrics import Metrics, Outcome
 from app.observability.remedies import QueueLimit, queue_message
 from app.serving.lifecycle import Lifecycle
 from app.serving.names import without_base
+from app.serving.tenant import OPERATOR, Tenant
 from app.settings import Settings
 from engines.protocol import Summary
 
@@ -25,12 +28,14 @@ class Ticket:
     def __init__(
         self,
         model: str,
+        tenant: Tenant,
         choices: int,
         arrived: float,
         metrics: Metrics,
         admission: "Admission",
     ) -> None:
         self.model = model
+        self.tenant = tenant
         self.arrived = arrived
         self.admitted = time.perf_counter()
         self.outcome: Outcome | None = None
@@ -86,6 +91,8 @@ class Ticket:
             if outcome in ("ok", "cancelled"):
                 metrics.time_wait(self.model, seconds)
         metrics.count_request(self.model, outcome, prompt_tokens, completion_tokens)
+        if self.tenant is not OPERATOR:
+            metrics.count_tenant_tokens(self.tenant.name, prompt_tokens, completion_tokens)
         if outcome == "ok":
             metrics.time_request(self.model, seconds)
         elif outcome == "refused":
@@ -99,8 +106,16 @@ class Ticket:
             metrics.time_per_output_token.observe((self._last - self._first) / tokens)
 
 
+@dataclass
+class _Load:
+    """These count the unfinished requests of one tenant, in all or for one model."""
+
+    queued: int = 0
+    in_flight: int = 0
+
+
 class Admission:
-    """Admission refuses a request if the whole queue, or its adapter's share of it, is full."""
+    """Admission refuses a request if the queue is full, or its tenant's or adapter's share is."""
 
     def __init__(
         self, settings: Settings, metrics: Metrics, lifecycle: Lifecycle, max_running: int
@@ -117,6 +132,8 @@ class Admission:
         self.in_flight_by_model: Counter[str] = Counter()
         self.active_at = 0.0
         """This is the `time.perf_counter()` at which a token last came, or an idle spell ended."""
+        # The keys are a tenant's name and a model, or None for all its models together.
+        self._loads: dict[tuple[str, str | None], _Load] = {}
         self._base_names = settings.base_names
         self._max_running = max_running
         self._metrics = metrics
@@ -131,7 +148,19 @@ class Admission:
         """Return how many requests wait, for their first token or for their turn."""
         return max(self.queued, self.in_flight - self._max_running)
 
-    def admit(self, model: str, *, arrived: float, adapter: bool, choices: int = 1) -> Ticket:
+    def in_flight_for(self, tenant: Tenant, model: str | None = None) -> int:
+        """Return how many of a tenant's requests are unfinished, for one model or for all."""
+        return self._loads.get((tenant.name, model), _Load()).in_flight
+
+    def admit(
+        self,
+        model: str,
+        *,
+        arrived: float,
+        adapter: bool,
+        choices: int = 1,
+        tenant: Tenant = OPERATOR,
+    ) -> Ticket:
         """Take a place in the queue, or raise a 429 or 503.
 
         `arrived` is the request's `time.perf_counter()`, and `choices` counts over all prompts. The
@@ -141,15 +170,18 @@ class Admission:
         if self._lifecycle.state == "failed" and (failure := self._lifecycle.refusal()):
             self._metrics.count_request(model, "error")
             raise failure
+        if tenant is not OPERATOR:
+            self._check_tenant(tenant, model)
         if self.waiting >= self.max_queue:
-            raise self._refuse(model, "queue", f"The queue is full: {self.waiting} waiting")
-        paused = self.in_flight_by_model[model] - self._max_running
-        waiting = max(self.queued_by_adapter[model], paused)
-        if adapter and waiting >= self.max_queue_per_adapter:
+            # The number would tell a tenant about the others.
+            count = f": {self.waiting} waiting" if tenant is OPERATOR else ""
+            raise self._refuse(model, "queue", f"The queue is full{count}")
+        if adapter and (waiting := self._waiting_for(tenant, model)) >= self.max_queue_per_adapter:
             cause = f"The queue for {model!r} is full: {waiting} waiting"
             raise self._refuse(model, "adapter_queue", cause)
 
-        ticket = Ticket(model, choices, arrived, self._metrics, self)
+        ticket = Ticket(model, tenant, choices, arrived, self._metrics, self)
+        self._count(ticket, queued=1, in_flight=1)
         if not self.in_flight:
             self.active_at = ticket.admitted
         self.in_flight += 1
@@ -171,6 +203,7 @@ class Admission:
     def dequeue(self, ticket: Ticket) -> None:
         """Give up a ticket's place in the queue. The ticket calls this once."""
         del self.queue[ticket]
+        self._count(ticket, queued=-1)
         if ticket.model in self.queued_by_adapter:
             self.queued_by_adapter[ticket.model] -= 1
             if not self.queued_by_adapter[ticket.model]:
@@ -180,16 +213,42 @@ class Admission:
     def release(self, ticket: Ticket) -> None:
         """Stop counting a ticket as in flight. The ticket calls this once."""
         self.in_flight -= 1
+        self._count(ticket, in_flight=-1)
         self.in_flight_by_model[ticket.model] -= 1
         if not self.in_flight_by_model[ticket.model]:
             del self.in_flight_by_model[ticket.model]
 
-    def _refuse(self, model: str, limit: QueueLimit, cause: str) -> ApiError:
+    def _check_tenant(self, tenant: Tenant, model: str) -> None:
+        """Hold a tenant to `max_requests`, or without that to half of the queue."""
+        if tenant.max_requests is None:
+            if (waiting := self._waiting_for(tenant)) >= (self.max_queue + 1) // 2:
+                cause = f"Your half of the queue is full: {waiting} waiting"
+                raise self._refuse(model, "queue", cause)
+        elif self.in_flight_for(tenant) >= tenant.max_requests:
+            cause = f"Tenant {tenant.name!r} may have {tenant.max_requests} in flight at once"
+            raise self._refuse(model, "max_requests", cause)
+
+    def _waiting_for(self, tenant: Tenant, model: str | None = None) -> int:
+        load = self._loads.get((tenant.name, model), _Load())
+        return max(load.queued, load.in_flight - self._max_running)
+
+    def _count(self, ticket: Ticket, *, queued: int = 0, in_flight: int = 0) -> None:
+        for key in (ticket.tenant.name, None), (ticket.tenant.name, ticket.model):
+            load = self._loads.setdefault(key, _Load())
+            load.queued += queued
+            load.in_flight += in_flight
+            if not (load.queued or load.in_flight):
+                del self._loads[key]
+
+    def _refuse(
+        self, model: str, limit: Literal[QueueLimit, "max_requests"], cause: str
+    ) -> ApiError:
         self._metrics.count_request(model, "refused")
         self._metrics.count_refusal(model, limit)
+        if limit == "max_requests":
+            message = f"{cause} (max_requests). Retry when one of its requests has ended."
+        else:
+            message = queue_message(cause, limit)
         return ApiError(
-            queue_message(cause, limit),
-            status=429,
-            code="rate_limit_exceeded",
-            headers={"Retry-After": "1"},
+            message, status=429, code="rate_limit_exceeded", headers={"Retry-After": "1"}
         )

@@ -6,6 +6,7 @@ from app.generation.tokenizer import Tokenizer
 from app.observability.metrics import Metrics
 from app.sandbox.client import Sandbox
 from app.serving.admission import Admission
+from app.serving.keyring import Keyring
 from app.serving.lifecycle import Lifecycle
 from app.serving.registry import Registry
 from app.serving.request_defaults import RequestDefaults
@@ -27,6 +28,7 @@ class Service:
     version: str
     sandbox: Sandbox
     request_defaults: RequestDefaults
+    keyring: Keyring
 
     @property
     def catalog(self) -> Registry:

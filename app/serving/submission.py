@@ -14,6 +14,8 @@ from app.generation.run import Run
 from app.observability.metrics import Outcome
 from app.serving.admission import Ticket
 from app.serving.service import Service
+from app.serving.tenant import Tenant
+from app.serving.wall import owned_by, resolve_adapter
 from engines.protocol import InvalidRequestError
 
 JobBuilder = Callable[[AdapterRef | None], Awaitable[GenerationJob]]
@@ -29,6 +31,7 @@ async def submit(
     head: RequestHead,
     build_job: JobBuilder,
     *,
+    tenant: Tenant,
     arrived: float,
     on_admitted: Callable[[Ticket], None],
 ) -> AsyncIterator[Run]:
@@ -38,14 +41,14 @@ async def submit(
     begins. `on_admitted` receives the ticket as soon as there is one.
     """
     try:
-        adapter = await service.registry.resolve(head.model, head.lora)
+        adapter = await resolve_adapter(service.registry, tenant, head.model, head.lora)
     except ApiError as error:
         if error.code == "invalid_adapter":
             service.admission.count_unusable(head)
         raise
     name = adapter.name if adapter else service.registry.base_name
     ticket = service.admission.admit(
-        name, arrived=arrived, adapter=adapter is not None, choices=head.choices
+        name, arrived=arrived, adapter=adapter is not None, choices=head.choices, tenant=tenant
     )
     on_admitted(ticket)
     run: Run | None = None
@@ -54,14 +57,14 @@ async def submit(
         with ExitStack() as held:
             for attempt in range(1, _ATTEMPTS + 1):
                 try:
-                    run = await _attempt(service, name, adapter, build_job, ticket.on_tokens, held)
+                    run = await _attempt(service, ticket, adapter, build_job, held)
                     break
                 except AdapterChangedError:
                     if attempt == _ATTEMPTS:
                         raise
                     held.close()
                     await service.registry.refresh(name)
-                    adapter = await service.registry.resolve(head.model, head.lora)
+                    adapter = await resolve_adapter(service.registry, tenant, head.model, head.lora)
             assert run
             ticket.on_prompt(run.prompt_tokens)
             yield run
@@ -91,10 +94,9 @@ async def submit(
 
 async def _attempt(
     service: Service,
-    name: str,
+    ticket: Ticket,
     adapter: AdapterRef | None,
     build_job: JobBuilder,
-    on_tokens: Callable[[int], None],
     held: ExitStack,
 ) -> Run:
     """Submit the request once. Closing `held` cancels it and releases its adapter."""
@@ -103,8 +105,11 @@ async def _attempt(
     grammar = job.request.sampling.guide
     if grammar and not grammar.plain:
         await service.sandbox.check(grammar)
-    generation = held.enter_context(closing(service.engine.generate(job.request)))
+    generation = service.engine.generate(owned_by(ticket.tenant, job.request))
+    held.enter_context(closing(generation))
     job = job.submitted()
-    run = Run(service.tokenizer, service.engine.info, job, name, generation, on_tokens)
+    run = Run(
+        service.tokenizer, service.engine.info, job, ticket.model, generation, ticket.on_tokens
+    )
     await run.begin()
     return run

@@ -14,12 +14,14 @@ from adapters.sources.folders import printable
 from app.api.auth import require_admin
 from app.api.body import read_body
 from app.api.openapi import documented
-from app.api.state import service_of
+from app.api.state import service_of, tenant_of
 from app.api.streams import json_response
 from app.errors import ApiError
 from app.serving.entry import EntryState, RegistryEntry
 from app.serving.names import MAX_NAME
 from app.serving.service import Service
+from app.serving.tenant import OPERATOR
+from app.serving.wall import visible_entries
 
 router = APIRouter(tags=["adapters"])
 _ADMIN = [Depends(require_admin)]
@@ -67,10 +69,15 @@ class AdapterCard(Struct):
 @router.get("/v1/adapters")
 async def list_adapters(request: Request) -> Response:
     """List each adapter's tier, size, ranks, digest and running requests, or why it is unusable."""
-    service = service_of(request)
-    entries = await service.registry.refresh_all()
+    service, tenant = service_of(request), tenant_of(request)
+    entries = await visible_entries(service.registry, tenant)
     names = sorted(name for name, entry in entries.items() if not entry.missing)
-    return json_response({"object": "list", "data": [_card(service, n, entries[n]) for n in names]})
+    cards = [_card(service, name, entries[name]) for name in names]
+    if tenant is not OPERATOR:
+        # Other tenants' requests for a shared adapter are left out.
+        for card in cards:
+            card.in_flight = service.admission.in_flight_for(tenant, card.name)
+    return json_response({"object": "list", "data": cards})
 
 
 @router.post("/v1/load_lora_adapter", dependencies=_ADMIN, openapi_extra=documented(LoadBody))

@@ -4,14 +4,15 @@ import time
 from typing import Any
 
 import msgspec
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Depends, Request, Response
 
+from app.api.auth import needs_key, require_operator
 from app.api.state import service_of
 from app.observability.remedies import REMEDIES
 from app.serving.diagnosis import describe_activity, find_limits
 from app.serving.model_table import ModelTable, View
 
-router = APIRouter(include_in_schema=False)
+router = APIRouter(include_in_schema=False, dependencies=[Depends(require_operator)])
 
 
 @router.get("/dashboard/data")
@@ -30,7 +31,7 @@ async def data(request: Request) -> Response:
     state: dict[str, Any] = {
         "model": service.registry.base_name,
         "status": service.lifecycle.state,
-        "needs_key": service.settings.api_key is not None,
+        "needs_key": needs_key(service.settings),
         "engine": service.engine.info,
         "load": service.engine.load,
         "activity": activity,

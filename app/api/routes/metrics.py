@@ -2,13 +2,14 @@
 
 import asyncio
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import generate_latest
 
+from app.api.auth import require_operator
 from app.api.state import service_of
 
-router = APIRouter(tags=["operations"])
+router = APIRouter(tags=["operations"], dependencies=[Depends(require_operator)])
 
 
 @router.get("/metrics", response_class=PlainTextResponse)

@@ -5,9 +5,10 @@ import time
 from fastapi import APIRouter, Request, Response
 
 from app.api.schemas.base import Json
-from app.api.state import service_of
+from app.api.state import service_of, tenant_of
 from app.api.streams import json_response
 from app.serving.service import Service
+from app.serving.wall import resolve_adapter, visible_names
 
 router = APIRouter(tags=["OpenAI"])
 
@@ -18,7 +19,7 @@ _STARTED = int(time.time())
 async def list_models(request: Request) -> Response:
     """List the base model first, under each of its names, and then the adapters."""
     service = service_of(request)
-    names = [*service.registry.base_names, *service.registry.names()]
+    names = [*service.registry.base_names, *visible_names(service.registry, tenant_of(request))]
     cards = [_card(service, name) for name in names]
     return json_response({"object": "list", "data": cards})
 
@@ -29,7 +30,7 @@ async def retrieve_model(request: Request, model: str) -> Response:
     if not model:
         return await list_models(request)
     service = service_of(request)
-    adapter = await service.registry.resolve(model, None)
+    adapter = await resolve_adapter(service.registry, tenant_of(request), model, None)
     return json_response(_card(service, adapter.name if adapter else model))
 
 

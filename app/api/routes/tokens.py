@@ -11,7 +11,7 @@ from app.api.chat_input import chat_input
 from app.api.disconnect import unless_client_leaves
 from app.api.openapi import documented
 from app.api.schemas.tokens import DetokenizeBody, TokenizeBody
-from app.api.state import service_of
+from app.api.state import service_of, tenant_of
 from app.api.streams import json_response
 from app.errors import ApiError
 from app.generation import prompts
@@ -19,6 +19,7 @@ from app.generation.detokenizer import Detokenizer
 from app.generation.threads import offload
 from app.serving.chat_prompt import prompt_writer
 from app.serving.service import Service
+from app.serving.wall import resolve_adapter
 
 router = APIRouter(tags=["Tokens"])
 
@@ -27,7 +28,7 @@ router = APIRouter(tags=["Tokens"])
 async def tokenize(request: Request) -> Response:
     """Return the token ids that a generating route would make of a prompt or a conversation."""
     service, body = service_of(request), await read_body(request, TokenizeBody)
-    adapter = await service.registry.resolve(body.model, body.lora)
+    adapter = await resolve_adapter(service.registry, tenant_of(request), body.model, body.lora)
     tokenizer = service.tokenizer
     if body.prompt is None:
         text = await unless_client_leaves(request, _chat_prompt(service, body, adapter))
@@ -61,7 +62,7 @@ async def tokenize(request: Request) -> Response:
 async def detokenize(request: Request) -> Response:
     """Return the text of some token ids, special tokens included."""
     service, body = service_of(request), await read_body(request, DetokenizeBody)
-    await service.registry.resolve(body.model, body.lora)
+    await resolve_adapter(service.registry, tenant_of(request), body.model, body.lora)
     if len(body.tokens) > _limit(service):
         raise _too_long("tokens", _limit(service))
 

@@ -24,7 +24,8 @@ async function fetchJson(url, onLocked = () => {}) {
     const key = sessionStorage.getItem(KEY_ITEM);
     const headers = key ? { Authorization: `Bearer ${key}` } : {};
     const response = await fetch(url, { headers, signal: AbortSignal.timeout(5000) }).catch(() => null);
-    if (response?.status !== 401) {
+    // A tenant's key gets a 403 from the dashboard's data, and another key would help there too.
+    if (![401, 403].includes(response?.status)) {
       const body = await response?.json().catch(() => null);
       document.querySelector("main").hidden = false;
       return response?.ok ? { data: body } : { error: body?.error };
