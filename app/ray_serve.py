@@ -100,7 +100,9 @@ class Replica:
         # Ray awaits an actor's `__init__`, so it can be a coroutine.
         configure_logs(settings.log_format, settings.log_level)
         self._server = Server(settings, partial(make_engine, settings.engine))
-        self._name = serve.get_replica_context().replica_id.unique_id.encode()
+        name = serve.get_replica_context().replica_id.unique_id.encode()
+        # A name goes to the replica that last served it, so this would tell of others' adapters.
+        self._marks = [] if settings.tenants else [(b"x-loraplex-replica", name)]
         try:
             service = await self._server.start()
         except BaseException:
@@ -127,7 +129,7 @@ class Replica:
                 if message["type"] == "http.response.start":
                     # Ray's proxy sends the request's id back itself.
                     headers = [pair for pair in message["headers"] if pair[0] != b"x-request-id"]
-                    yield {**message, "headers": [*headers, (b"x-loraplex-replica", self._name)]}
+                    yield {**message, "headers": [*headers, *self._marks]}
                 elif part := message.get("body"):
                     yield part
             await call

@@ -49,6 +49,7 @@ def summarize(service: "Service", listener: socket.socket) -> dict[str, str]:
         **_reasoning(service),
         "adapters": _adapters(service.registry.names(), settings.pin),
         "keys": _keys(settings),
+        **({"tenants": _tenants(service)} if settings.tenants else {}),
         "requests": f"up to {max_requests():,} at once, by the limit on open files",
         **({"listening": _LOOPBACK} if ip_address(host).is_loopback else {}),
         "url": f"{url}/v1",
@@ -111,12 +112,23 @@ def _listed(values: Mapping[str, object]) -> str:
 def _adapters(names: list[str], pinned: list[str]) -> str:
     if not names:
         return "none yet; --adapters DIR serves each subfolder of DIR"
-    text = f"{len(names):,}: " + ", ".join(printable(name) for name in names[:NAMES_SHOWN])
-    if len(names) > NAMES_SHOWN:
-        text += ", ..."
+    text = _counted(names)
     if pinned:
         text += f" ({len(set(pinned))} pinned)"
     return text
+
+
+def _tenants(service: "Service") -> str:
+    names, settings = service.keyring.tenant_names, service.settings
+    text = f"{_counted(names) if names else 'none yet'}; {settings.tenants} is watched for changes"
+    if not (settings.api_keys or settings.admin_key):
+        text += "; nobody can use the dashboard without --api-key or --admin-key"
+    return text
+
+
+def _counted(names: list[str]) -> str:
+    text = f"{len(names):,}: " + ", ".join(printable(name) for name in names[:NAMES_SHOWN])
+    return f"{text}, ..." if len(names) > NAMES_SHOWN else text
 
 
 def _size(nbytes: int) -> str:
@@ -129,9 +141,10 @@ def _keys(settings: Settings) -> str:
     parts = [f"{api} {_set(count > 0)}, admin key {_set(settings.admin_key is not None)}"]
     if settings.allow_runtime_lora_updating:
         parts.append("loading and unloading need no admin key")
-    if settings.api_keys and settings.public_metrics:
+    needs_key = bool(settings.api_keys or settings.tenants)
+    if needs_key and settings.public_metrics:
         parts.append("/metrics needs no key")
-    elif settings.api_keys:
+    elif needs_key:
         parts.append("/metrics needs a key, unless --public-metrics")
     return "; ".join(parts)
 

@@ -16,6 +16,8 @@ class Party:
         self.parent = parent
         self.name = name
         self.members: dict[Hashable, Party] = {}
+        self.weight = 1.0
+        """Its siblings and it share places in proportion to this. Only a tenant's is not 1."""
         self.places = 0
         self.waiting = 0
         self.since = 0.0
@@ -49,11 +51,11 @@ class Party:
                 party.parent._file(party, new=new)
 
     def next_member(self) -> "Party":
-        """Return the waiting member with the fewest places, or the one longest without any."""
+        """Return the waiting member with the fewest places for its weight, or longest with none."""
         if heads := [next(iter(queue)) for queue in (self.newcomers, self.returners) if queue]:
             return min(heads, key=lambda member: member.since)
         waiting = (member for member in self.holders if member.waiting)
-        return min(waiting, key=lambda member: member.places)
+        return min(waiting, key=lambda member: (member.places + 1) / member.weight)
 
     def _file(self, member: "Party", *, new: bool) -> None:
         queued = member in self.newcomers or member in self.returners

@@ -2,7 +2,8 @@
 
 Upstream's queue is first come, first served, so a choice is submitted only when the executor has a
 place and KV cache for it. Each running choice gets one token in a step, so equal numbers of places
-are equal shares of the tokens. A tenant's own places go to its most urgent requests first.
+are equal shares of the tokens. Tenants get places in proportion to their weights, and a tenant's
+own places go to its most urgent requests first.
 """
 
 import asyncio
@@ -52,14 +53,16 @@ class Places:
         *,
         new: bool = True,
         priority: int = 0,
+        weight: float = 1.0,
     ) -> Claim:
         """Ask for a place for `owner`: a tenant, an adapter and a request.
 
         The caller awaits `granted`, and must call `release` whether or not it was granted. `new` is
-        False if the request has had tokens already.
+        False if the request has had tokens already. `weight` is the tenant's from now on.
         """
         claim, party = Claim(work, kv_tokens), self._root
         tenant, *inside_tenant = owner
+        self._root.member(tenant).weight = weight
         for name in (tenant, priority, *inside_tenant, claim):
             party = party.member(name)
         claim.leaf = party
@@ -159,8 +162,10 @@ def _swap_by_share(party: Party, now: float) -> tuple[Party, Claim, bool] | None
     if isinstance(poor.name, Claim):  # A request's choices do not take turns with each other.
         return None
     urgent = poor in party.newcomers
-    # A member with just one place more would only change roles with the one that waits.
-    claims = [c for rich in party.holders if rich.places > poor.places + 1 for c in _held(rich)]
+    # A member that would then have less than the one that waits would only change roles with it.
+    afterwards = (poor.places + 1) / poor.weight
+    richer = [rich for rich in party.holders if (rich.places - 1) / rich.weight >= afterwards]
+    claims = [claim for rich in richer for claim in _held(rich)]
     victim = _cheapest(claims, urgent=urgent)
     if victim is None and not poor.places and now - max(poor.since, party.last_served) >= PATIENCE:
         victim = _cheapest([c for c in _held(party) if now - c.since >= TURN], urgent=urgent)
@@ -179,9 +184,11 @@ def _cheapest(claims: list[Claim], *, urgent: bool) -> Claim | None:
     return min((claim for claim in claims if costs[claim] < NEVER), key=preference, default=None)
 
 
-def _excess(party: Party) -> int:
+def _excess(party: Party) -> float:
     """Among its siblings, the party with the highest value gives up a place first."""
-    return cast(int, party.name) if isinstance(party.parent, Tenant) else party.places
+    if isinstance(party.parent, Tenant):
+        return cast(int, party.name)
+    return party.places / party.weight
 
 
 def _held(party: Party) -> Iterator[Claim]:

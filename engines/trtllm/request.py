@@ -136,6 +136,7 @@ class ActiveRequest:
                     kv_tokens,
                     new=not self._cached,
                     priority=self._request.priority,
+                    weight=self._request.tenant_weight,
                 )
                 self._claims[choice] = claim
                 try:

@@ -13,6 +13,7 @@ const STATES = {
 const REFUSALS = {
   queue: "by --max-queue",
   adapter_queue: "by --max-queue-per-adapter",
+  max_requests: "by a tenant's max_requests",
   invalid: "as invalid",
 };
 

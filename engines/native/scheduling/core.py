@@ -3,7 +3,7 @@
 It knows the device only through `StepRunner`, so the tests can run it without a model.
 """
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -229,17 +229,25 @@ class EngineCore:
         self._adapters.let_go(entry, key)
 
     def _account(self, now: float) -> dict[str, int]:
-        """Count a step for each running request. Return how many of those each adapter has."""
-        size = len(self._running)
+        """Count a step for each running request. Return how many of those each adapter has.
+
+        A tenant's request counts only that tenant's requests as its company.
+        """
+        everyone = len(self._running)
+        by_tenant: Counter[str] | None = None
         requests: dict[str, int] = {}
         for seq_group in self._running:
+            tenant, _, name, _ = seq_group.owners
+            size = everyone
+            if tenant:
+                by_tenant = by_tenant or Counter(group.owners[0] for group in self._running)
+                size = by_tenant[tenant]
             if seq_group.started is None:
                 seq_group.started = now
             seq_group.steps += 1
             seq_group.batch_size_sum += size
             if size > seq_group.max_batch_size:
                 seq_group.max_batch_size = size
-            _, _, name, _ = seq_group.owners
             requests[name] = requests.get(name, 0) + 1
         return requests
 

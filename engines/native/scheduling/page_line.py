@@ -7,6 +7,8 @@ Preemption throws work away, so there are only these reasons for it:
 - A sequence is next to start, and its own tenant's less urgent requests hold pages.
 - It is a waiting sequence's turn. Turns are spaced out, so that they cost a bounded share of the
   engine's work.
+
+A tenant with twice the weight of another may hold twice the pages before it counts as holding more.
 """
 
 from collections.abc import Callable, Iterator

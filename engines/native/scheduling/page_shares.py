@@ -1,8 +1,10 @@
-"""Counts the KV pages of each tenant, adapter and request, to choose whom to preempt."""
+"""Counts the KV pages of each tenant, adapter and request, to choose whom to preempt.
+
+Tenants are compared by their pages for each unit of their weight.
+"""
 
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
-from operator import attrgetter
 from typing import cast
 
 from engines.native.scheduling.sequence import Sequence, SequenceGroup
@@ -16,6 +18,7 @@ class _Flow:
     """A tenant, one of its priorities, an adapter or a request, or all of them together."""
 
     pages: int = 0
+    weight: float = 1.0
     parts: dict[Hashable, "_Flow"] = field(default_factory=dict)
     sequences: dict[Sequence, int] = field(default_factory=dict)
     """A request's sequences, oldest first, with the pages that each has."""
@@ -34,6 +37,8 @@ class PageShares:
             if key not in flows[-1].parts:
                 flows[-1].parts[key] = _Flow()
             flows.append(flows[-1].parts[key])
+        if sequence not in flows[-1].sequences:
+            flows[1].weight = sequence.seq_group.request.tenant_weight
         request, pages = flows[-1], len(sequence.page_table)
         change = pages - request.sequences.get(sequence, 0)
         request.sequences[sequence] = pages
@@ -68,15 +73,18 @@ class PageShares:
         """Yield the sequences of those who hold more pages than the request's owners do.
 
         First come the other tenants, then its tenant's other adapters, then its adapter's other
-        requests. `least` is given the pages of its own flow, and says how many a rival must have.
-        Its tenant's requests of another priority are rivals only with `any_priority`.
+        requests. `least` is given the pages of its own flow, and says how many a rival of the
+        same weight must have. Its tenant's requests of another priority are rivals only with
+        `any_priority`.
         """
         flow = self._root
         for level, key in enumerate(seq_group.owners):
             own = flow.parts.get(key)
             if any_priority or level != _PRIORITY_LEVEL:
-                threshold = least(own.pages if own else 0)
-                rivals = [p for p in flow.parts.values() if p.pages >= threshold and p is not own]
+                weight = seq_group.request.tenant_weight if flow is self._root else 1
+                threshold = least(own.pages if own else 0) / weight
+                others = (part for part in flow.parts.values() if part is not own)
+                rivals = [part for part in others if part.pages / part.weight >= threshold]
                 yield from _richest_first(rivals)
             if own is None:
                 return
@@ -85,7 +93,7 @@ class PageShares:
 
 def _richest_first(flows: list[_Flow]) -> Iterator[Sequence]:
     """Among equals the newest comes first, and so does a request's newest sequence."""
-    flows.sort(key=attrgetter("pages"))
+    flows.sort(key=lambda flow: flow.pages / flow.weight)
     for flow in reversed(flows):
         yield from reversed(flow.sequences)
         yield from _richest_first(list(flow.parts.values()))

@@ -1,20 +1,24 @@
 """Shares the decode rows of a pass between tenants, then adapters, then requests.
 
-Each row is one token, so a plain round robin at each level gives equal shares. A sequence that
-gets no row is paused: it keeps its pages, and loses nothing but the pass.
+Each row is one token, so a plain round robin gives equal shares, and tenants get turns in
+proportion to their weights. A sequence that gets no row is paused: it keeps its pages, and loses
+nothing but the pass.
 
 Between a tenant and its adapters is one more level, its priorities, which are served in order.
 """
 
+import itertools
 from bisect import bisect_left, insort
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import cast
 
 from engines.native.scheduling.priority import URGENT_LEAD
 from engines.native.scheduling.sequence import Sequence, SequenceGroup
+
+_UNIT_STRIDE = 2**40
+"""The stride of a tenant of weight 1. Times are integers, so that they never lose precision."""
 
 
 @dataclass(eq=False, slots=True)
@@ -30,7 +34,7 @@ class _Flow:
     def take(self, count: int) -> list[Sequence]:
         # A request runs its oldest sequences, so that the others take no more pages meanwhile.
         if count >= len(self.sequences) or not self.parts:
-            return list(islice(self.sequences, count))
+            return list(itertools.islice(self.sequences, count))
         if count <= len(self.parts):
             return [self._take_one() for _ in range(count)]
         rows = dict.fromkeys(self.parts.values(), 0)
@@ -68,6 +72,10 @@ class _Tenant(_Flow):
     """The keys of `parts`, sorted."""
     lead: int = 0
     """In this many passes in a row, its rows have gone to the most urgent."""
+    stride: int = _UNIT_STRIDE
+    """The time between two of its rows, which is in inverse proportion to its weight."""
+    turn: tuple[int, int] = (0, 0)
+    """The time at which its next row is due, and a serial number to break ties."""
 
     def take(self, count: int) -> list[Sequence]:
         if not count:
@@ -92,20 +100,60 @@ class _Tenant(_Flow):
         del self.priorities[bisect_left(self.priorities, cast(int, key))]
 
 
+@dataclass(eq=False, slots=True)
 class _Root(_Flow):
-    """Its parts are the tenants."""
+    """Its parts are the tenants, which get rows by stride scheduling.
 
-    def _take_one(self) -> Sequence:
-        key, tenant = next(iter(self.parts.items()))
-        self.parts.move_to_end(key)
-        return tenant.take(1)[0]
+    Each row goes to the tenant that is due first, whose next row is then due one stride later.
+    """
+
+    turns: list[tuple[int, int, _Tenant]] = field(default_factory=list)
+    """Each tenant with its `turn`, sorted."""
+    now: int = 0
+    """The time at which the latest row was due."""
+    order: Iterator[int] = field(default_factory=itertools.count)
+
+    def take(self, count: int) -> list[Sequence]:
+        if count >= len(self.sequences):
+            return list(self.sequences)
+        if len(self.turns) == 1:
+            return self.turns[0][2].take(count)
+        rows: dict[_Tenant, int] = {}
+        satisfied: list[_Tenant] = []
+        for _ in range(count):
+            self.now, _, tenant = self.turns.pop(0)
+            rows[tenant] = rows.get(tenant, 0) + 1
+            if rows[tenant] < len(tenant.sequences):
+                self._line_up(tenant, self.now + tenant.stride)
+            else:
+                satisfied.append(tenant)
+        for tenant in satisfied:
+            # It cannot save up the turns that it had no sequences for.
+            self._line_up(tenant, max(tenant.turn[0] + tenant.stride, self.now))
+        return [sequence for tenant, share in rows.items() for sequence in tenant.take(share)]
+
+    def weigh(self, key: Hashable, weight: float) -> None:
+        """Add the tenant if it is new, and give it this weight from now on."""
+        stride = round(_UNIT_STRIDE / weight)
+        if key not in self.parts:
+            self.parts[key] = tenant = _Tenant(key, stride=stride)
+            self._line_up(tenant, self.now + stride)
+        cast(_Tenant, self.parts[key]).stride = stride
+
+    def remove_part(self, key: Hashable) -> None:
+        tenant = cast(_Tenant, self.parts.pop(key))
+        del self.turns[bisect_left(self.turns, tenant.turn)]
+
+    def _line_up(self, tenant: _Tenant, due: int) -> None:
+        tenant.turn = due, next(self.order)
+        insort(self.turns, (*tenant.turn, tenant))
 
 
 class RoundRobin:
     """The sequences in decode. Choosing rows costs in proportion to the rows chosen."""
 
     def __init__(self) -> None:
-        self._root: _Flow = _Root(None)
+        self._root = _Root(None)
 
     def __len__(self) -> int:
         return len(self._root.sequences)
@@ -115,7 +163,7 @@ class RoundRobin:
         return self._root.take(count)
 
     def count(self, seq_group: SequenceGroup) -> int:
-        flow = self._root
+        flow: _Flow = self._root
         for key in seq_group.owners:
             if key not in flow.parts:
                 return 0
@@ -123,16 +171,18 @@ class RoundRobin:
         return len(flow.sequences)
 
     def add(self, sequence: Sequence) -> None:
-        flow = self._root
+        request = sequence.seq_group.request
+        self._root.weigh(request.tenant, request.tenant_weight)
+        flow: _Flow = self._root
         flow.sequences[sequence] = None
         for key in sequence.seq_group.owners:
             if key not in flow.parts:
-                flow.add_part(_Tenant(key) if flow is self._root else _Flow(key))
+                flow.add_part(_Flow(key))
             flow = flow.parts[key]
             flow.sequences[sequence] = None
 
     def discard(self, sequence: Sequence) -> None:
-        flow = self._root
+        flow: _Flow = self._root
         if sequence not in flow.sequences:
             return
         del flow.sequences[sequence]

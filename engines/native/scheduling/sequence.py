@@ -25,7 +25,8 @@ class SequenceGroup:
     owners: tuple[str, int, str, int]
     """Its tenant, its priority, its adapter's name and its id.
 
-    A tenant's priorities are served in order. The engine is shared equally at the other levels.
+    Tenants share the engine by weight, and a tenant's priorities are served in order. It is shared
+    equally at the other levels.
     """
     adapter: CachedAdapter | None = None
     adapter_order: int = -1

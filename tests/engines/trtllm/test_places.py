@@ -149,3 +149,18 @@ async def test_priority_orders_a_tenants_own_places_and_wins_none_from_others(ma
     flood, other = engine.ask("tb4", 50, priority=-1), engine.ask("ua5", 50, priority=9)
     await clock.advance()
     assert list(map(running, [late + usual, urgent + flood, other])) == [0, 4, 4]
+
+
+async def test_tenants_hold_places_in_proportion_to_their_weights(make_engine, clock):
+    engine = make_engine(12)
+    light, heavy = engine.ask("ta1", 100), engine.ask("ua2", 100, weight=2)
+    await clock.advance()
+    assert (running(heavy), running(light)) == (8, 4)
+    for claim in [claim for claim in light + heavy if running([claim])]:
+        engine.places.release(claim)
+    await clock.advance(100)
+    assert (running(heavy), running(light)) == (8, 4)
+    assert sum(claim.work.paused for claim in engine.claims) == 8
+    heavy += engine.ask("ua2", weight=1000)
+    await clock.advance()
+    assert (running(heavy), running(light)) == (11, 1)

@@ -215,7 +215,15 @@ class Bare:
         )
 
     def submit(
-        self, *prompts, adapter=None, n=1, cache_salt=None, tenant="", priority=0, **sampling
+        self,
+        *prompts,
+        adapter=None,
+        n=1,
+        cache_salt=None,
+        tenant="",
+        tenant_weight=1.0,
+        priority=0,
+        **sampling,
     ):
         key = next(self.ids)
         request = Request(
@@ -225,6 +233,7 @@ class Bare:
             adapter=adapter,
             cache_salt=cache_salt,
             tenant=tenant,
+            tenant_weight=tenant_weight,
             priority=priority,
         )
         self.replies[key] = Reply(request)

@@ -41,6 +41,7 @@ class Traffic(RuleBasedStateMachine):
         stop_token_ids=st.frozensets(st.integers(0, 6), max_size=1),
         prompt_logprobs=st.booleans(),
         tenant=st.sampled_from("xy"),
+        tenant_weight=st.sampled_from([1, 1, 0.1, 3]),
         priority=st.sampled_from([0, 0, -1, 1]),
     )
     def submit(self, prompts, **options):

@@ -1,0 +1,98 @@
+"""Busy tenants get tokens in proportion to their weights, whichever limit they meet."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from tests.engines.native.scheduling.bare import ref
+from tests.engines.native.scheduling.test_fairness import A_FEW, FOREVER, counting, prompt, total
+
+
+class Clients:
+    """Each of a tenant's clients sends its next request when its last one has ended."""
+
+    def __init__(self, engine, counts, lengths=(24, 16)):
+        self.engine, self.counts, self.lengths = engine, counts, lengths
+        self.rng, self.tenant_of, self.live = random.Random(0), {}, Counter()
+
+    def shares(self, weights, passes):
+        """Run, and return each tenant's share of the tokens computed after a warm-up."""
+        engine, (length, max_tokens) = self.engine, self.lengths
+        for _ in range(passes):
+            for key in [key for key, reply in engine.replies.items() if reply.summary]:
+                del engine.replies[key]
+                self.live[self.tenant_of[key]] -= 1
+            for tenant, count in self.counts.items():
+                options = {"tenant": tenant, "tenant_weight": weights[tenant]}
+                for _ in range(count - self.live[tenant]):
+                    key = engine.submit(prompt(self.rng, length), max_tokens=max_tokens, **options)
+                    self.tenant_of[key] = tenant
+                self.live[tenant] = count
+            engine.step()
+        served = Counter()
+        for key, tokens in total(engine.runner.served[-passes * 3 // 4 :]).items():
+            served[self.tenant_of[key]] += tokens
+        return {tenant: tokens / served.total() for tenant, tokens in served.items()}
+
+
+LIMITS = {
+    "one row": ({"sequences": 1}, (8, 8)),
+    "rows": ({"sequences": 8}, (24, 16)),
+    "tokens": ({"tokens": 16}, (24, 16)),
+    "prefill alone": ({}, (60, 1)),
+    "pages": ({"pages": 160}, (24, 16)),
+    "pages, with long answers": ({"pages": 160}, (8, 48)),
+}
+
+
+@pytest.mark.parametrize("clients", [(30, 30), (30, 90)], ids=str)
+@pytest.mark.parametrize("limit", LIMITS)
+def test_weights_of_two_and_one_get_tokens_two_to_one(limit, clients):
+    limits, lengths = LIMITS[limit]
+    engine = counting(**{"sequences": 64, "tokens": 64} | limits)
+    busy = Clients(engine, dict(zip(("heavy", "light"), clients, strict=True)), lengths)
+    shares = busy.shares({"heavy": 2, "light": 1}, 1000)
+    assert shares["heavy"] / shares["light"] == pytest.approx(2, rel=0.1)
+
+
+@pytest.mark.parametrize("limit", ["rows", "prefill alone", "pages"])
+def test_any_weights_hold_and_new_ones_take_over_while_the_tenants_stay_busy(limit):
+    limits, lengths = LIMITS[limit]
+    engine = counting(**{"sequences": 64, "tokens": 64} | limits)
+    busy = Clients(engine, dict.fromkeys("abc", 16), lengths)
+    for weights in {"a": 0.5, "b": 1.5, "c": 2}, {"a": 500, "b": 200, "c": 300}:
+        dues = {tenant: weight / sum(weights.values()) for tenant, weight in weights.items()}
+        assert busy.shares(weights, 800) == pytest.approx(dues, rel=0.1)
+
+
+def test_rows_that_a_heavy_tenant_cannot_use_go_to_others_and_are_not_saved_up():
+    engine = counting(sequences=9, tokens=64)
+    heavy = {"tenant": "heavy", "tenant_weight": 2, "max_tokens": FOREVER}
+    few, light = engine.submit(n=2, **heavy), engine.submit(n=20, tenant="l", max_tokens=FOREVER)
+    engine.run(100)
+    assert engine.runner.served[-1] == {few: 2, light: 7}
+    engine.submit(n=20, **heavy)
+    engine.run(15)
+    assert total(engine.runner.served[-10:])[light] == pytest.approx(30, abs=1)
+
+
+@pytest.mark.parametrize("limits", [{"sequences": 8}, {"pages": 160}], ids=str)
+def test_a_light_tenants_short_request_starts_soon_beside_a_heavy_flood(limits):
+    engine, rng = counting(**{"sequences": 64, "tokens": 64} | limits), random.Random(0)
+    for _ in range(60):
+        engine.submit(prompt(rng, 40), max_tokens=400, tenant="heavy", tenant_weight=10)
+    engine.run(30)
+    key = engine.submit(prompt(rng, 4), max_tokens=1, tenant="light")
+    assert engine.steps_to_first_token(key) <= A_FEW
+
+
+def test_a_summary_counts_only_its_tenants_requests_and_the_operators_counts_all():
+    engine = counting()
+    engine.submit(adapter=ref("shared"))
+    engine.drain()
+    keys = [engine.submit(adapter=ref("shared"), tenant=name) for name in ("a", "b", "b", "")]
+    engine.drain()
+    summaries = [engine.replies[key].summary for key in keys]
+    assert [summary.max_requests for summary in summaries] == [1, 2, 2, 4]
+    assert [summary.mean_requests for summary in summaries] == [1, 2, 2, 4]
