@@ -7,6 +7,15 @@ from app.errors import ApiError
 MAX_NAME = 255
 
 
+class UnusableAdapterError(ApiError):
+    """The name exists, but its files cannot be served. The request's log line has the name."""
+
+    def __init__(self, name: str, param: str, reason: str | None) -> None:
+        message = f"Adapter {name!r} is unusable. {reason}"
+        super().__init__(message, param=param, code="invalid_adapter")
+        self.name = name
+
+
 def name_problem(name: str, base_names: Sequence[str]) -> str | None:
     """Return why this cannot be an adapter's name, or None if it can."""
     if name in base_names:
