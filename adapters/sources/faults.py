@@ -74,10 +74,15 @@ def is_folder(path: str | Path) -> bool:
     return stat.S_ISDIR(_mode(path))
 
 
-def _mode(path: str | Path) -> int:
+def is_link(path: Path) -> bool:
+    return stat.S_ISLNK(_mode(path, follow=False))
+
+
+def _mode(path: str | Path, *, follow: bool = True) -> int:
     """Return 0 for a path that names nothing. `os.path.isdir` would hide a passing fault too."""
     try:
-        return os.stat(path).st_mode  # noqa: PTH116 (a Path for each of many links costs more)
+        # A Path for each of many links would cost more.
+        return os.stat(path, follow_symlinks=follow).st_mode  # noqa: PTH116
     except (OSError, ValueError) as error:
         raise_if_passing(error)
         return 0

@@ -164,7 +164,7 @@ def _why_no_weights(folder: Path, present: set[str]) -> str:
     if nested := {name for name in present if is_file(folder / name / PEFT_CONFIG)}:
         return (
             f"The folder holds no adapter itself, but has some one level down: {_some(nested)}. "
-            "Move up the files of the one that you want, or name that subfolder."
+            f"Name the one that you want, as in {f'{folder.name}/{min(nested)}'!r}."
         )
     if "config.json" in present and PEFT_CONFIG not in present:
         return (

@@ -18,7 +18,8 @@ from adapters.identity import AdapterRef
 from adapters.sources.disk import SLOW_SECONDS, Disk
 from adapters.sources.faults import is_folder, raise_if_passing
 from adapters.sources.files import stamp
-from adapters.sources.listing import Listing, check_root, is_subfolder_name
+from adapters.sources.listing import Listing, check_root, make_upload_dir
+from adapters.sources.paths import has_folder, holds_adapter, real, top_of
 
 SETTLE_SECONDS = 0.5
 """Files count as a version once they have been left alone for this long."""
@@ -44,11 +45,19 @@ class FolderState:
 
 
 class AdapterFolders:
-    """These are the folders that can be served: the roots' subfolders, and those given a name."""
+    """These are the folders that can be served: those under the roots, and those given a name."""
 
-    def __init__(self, roots: Iterable[Path], disk: Disk, settle: float = SETTLE_SECONDS) -> None:
+    def __init__(
+        self,
+        roots: Iterable[Path],
+        disk: Disk,
+        settle: float = SETTLE_SECONDS,
+        upload_dir: Path | None = None,
+    ) -> None:
         # Links stay unresolved, so that a root which is swapped by relinking is followed.
-        self.roots = list({os.path.realpath(root): root for root in map(absolute, roots)}.values())
+        self._read_only = list({real(root): root for root in map(absolute, roots)}.values())
+        self._upload_dir = absolute(upload_dir) if upload_dir else None
+        self.roots = [*self._read_only, self._upload_dir] if self._upload_dir else self._read_only
         self.named: dict[str, Path] = {}
         """These folders were given a name. Each overrides a root's subfolder of that name."""
         self._disk = disk
@@ -61,11 +70,13 @@ class AdapterFolders:
         self._disk.close()
 
     async def check_roots(self) -> None:
-        for root in self.roots:
+        for root in self._read_only:
             await self._disk.look(root, partial(check_root, root))
+        if folder := self._upload_dir:
+            await self._disk.look(folder, partial(make_upload_dir, folder, self._read_only))
 
     async def list_names(self, patience: float | None) -> set[str]:
-        """Return the names of the roots' subfolders, at the cost of one listing for each root.
+        """Return the names under the roots, at the cost of one listing and one turn for each.
 
         A root that fails, or takes more than `patience` seconds, gives the names that it last had.
         """
@@ -73,12 +84,22 @@ class AdapterFolders:
             await asyncio.wait(updates, timeout=patience)
         return set().union(*(listing.names for listing in self._listings))
 
+    @property
+    def groups(self) -> set[str]:
+        """Return the roots' subfolders that were last seen to hold only other adapters' folders."""
+        return set().union(*(listing.tree.groups for listing in self._listings))
+
     async def state(self, name: str, folder: Path | None = None) -> FolderState:
         """Return what the disk holds for a name now, even if a copy is half done."""
         folder = folder or self.named.get(name)
         if not folder and self._is_out_of_reach(name):
             raise self._disk.timed_out()
-        return await self._disk.look((name, folder), partial(self._state, name, folder))
+        seen = await self._disk.look((name, folder), partial(self._state, name, folder))
+        listed = any(name in listing.tree.adapters for listing in self._listings)
+        if not folder and listed != bool(seen.ref):
+            for listing in self._listings:
+                listing.tree.doubt(name)
+        return seen
 
     async def changed_names(self, known: Mapping[str, AdapterRef | None]) -> list[str]:
         """Return the names whose folders no longer hold the version given for them.
@@ -128,12 +149,13 @@ class AdapterFolders:
 
     def _state(self, name: str, folder: Path | None) -> FolderState:
         if folder:
-            folders = [folder]
+            folders = [folder] if is_folder(folder) else []
         else:
-            folders = [
-                one.root / name for one in self._listings_for(name) if is_subfolder_name(name)
-            ]
-        folders = [folder for folder in folders if is_folder(folder)]
+            roots = [listing.root for listing in self._listings_for(name)]
+            folders = [root / name for root in roots if has_folder(root, name)]
+        if len(folders) > 1:
+            # Several roots may have a folder `acme` for the adapters `acme/...`.
+            folders = list(filter(holds_adapter, folders)) or folders[:1]
         if not folders:
             return FolderState()
         if len(folders) > 1 and len({os.path.realpath(folder) for folder in folders}) > 1:
@@ -146,9 +168,11 @@ class AdapterFolders:
 
     def _listings_for(self, name: str) -> list[Listing]:
         """Leave out a root that does not answer, if the name was last seen only in others."""
-        if not any(name in listing.names for listing in self._listings):
+        holders = [one for one in self._listings if name in one.tree.adapters]
+        holders = holders or [one for one in self._listings if top_of(name) in one.tree.tops]
+        if not holders:
             return self._listings
-        return [one for one in self._listings if name in one.names or one.silence < SLOW_SECONDS]
+        return [one for one in self._listings if one in holders or one.silence < SLOW_SECONDS]
 
     def _is_out_of_reach(self, name: str) -> bool:
         """Return whether the name needs a root that is past the deadline. No thread goes there."""
@@ -159,7 +183,7 @@ class AdapterFolders:
         inside = []
         if path.isprintable():
             for folder in map(absolute, candidates):
-                if any(_lies_under(folder, root) for root in self.roots):
+                if self._may_load(folder):
                     inside.append(folder)
         if not inside:
             raise AdapterError(
@@ -178,6 +202,14 @@ class AdapterFolders:
             )
         return found.popitem()[1]
 
+    def _may_load(self, folder: Path) -> bool:
+        # A folder that has a name is served anyway, even if a link leads to it.
+        for root in self.roots:
+            if folder.is_relative_to(root) and has_folder(root, str(folder.relative_to(root))):
+                return True
+        # Any other folder of --upload-dir may be an upload that is still arriving.
+        return any(real(root) in real(folder).parents for root in self._read_only)
+
 
 def absolute(path: Path) -> Path:
     """Return the absolute path, with `~` and `..` resolved but symbolic links kept."""
@@ -187,13 +219,6 @@ def absolute(path: Path) -> Path:
 def printable(text: str) -> str:
     """Escape whatever cannot be printed. A file's name may hold bytes that are not text."""
     return text if text.isprintable() else ascii(text)[1:-1]
-
-
-def _lies_under(folder: Path, root: Path) -> bool:
-    # A link that is itself a root's subfolder is served by name anyway.
-    if folder.parent == root and is_subfolder_name(folder.name):
-        return True
-    return Path(os.path.realpath(root)) in Path(os.path.realpath(folder)).parents
 
 
 def _downloading(folder: Path) -> bool:

@@ -1,16 +1,17 @@
-"""This module lists the subfolders of an --adapters folder."""
+"""This module lists the names in a folder of adapters."""
 
 import asyncio
 import os
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
 from adapters.errors import AdapterError, AdapterUnavailableError
 from adapters.sources.disk import Disk
 from adapters.sources.faults import is_folder, raise_if_passing
 from adapters.sources.files import NPY_WEIGHTS, PEFT_CONFIG
-
-_DEBRIS = frozenset({"lost+found", "__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN"})
+from adapters.sources.paths import is_subfolder_name, real
+from adapters.sources.tree import Tree
 
 
 class Listing:
@@ -18,7 +19,7 @@ class Listing:
 
     def __init__(self, root: Path, disk: Disk) -> None:
         self.root = root
-        self.names: set[str] = set()
+        self.tree = Tree(root, disk)
         self._disk = disk
         self._update: asyncio.Task[None] | None = None
         self._unanswered_since: float | None = None
@@ -28,6 +29,11 @@ class Listing:
         """Return for how many seconds the root has been asked for a listing without giving one."""
         since = self._unanswered_since
         return 0.0 if since is None else time.monotonic() - since
+
+    @property
+    def names(self) -> set[str]:
+        """Return the adapters, and the root's subfolders that may yet become one."""
+        return (self.tree.tops - self.tree.groups) | self.tree.adapters
 
     def start_update(self) -> asyncio.Task[None]:
         """Start listing the root, unless that is already under way."""
@@ -46,11 +52,12 @@ class Listing:
             self._unanswered_since = None
             # A link can lead to another disk, which may hang by itself.
             found = await self._disk.survey(links, is_folder)
+            tops = self.tree.tops
+            linked = {name for path, name in links.items() if found.get(path, name in tops)}
+            self.tree.set_tops(folders | linked)
+            await self.tree.update()
         except AdapterUnavailableError as error:
-            self._disk.faults.note(f"--adapters {self.root}", error)
-            return
-        linked = {name for path, name in links.items() if found.get(path, name in self.names)}
-        self.names = folders | linked
+            self._disk.faults.note(str(self.root), error)
 
 
 def check_root(root: Path) -> None:
@@ -69,12 +76,21 @@ def check_root(root: Path) -> None:
             )
 
 
-def is_subfolder_name(name: str) -> bool:
-    """Return whether a name is a single path component that is not hidden.
-
-    This check is all that keeps a name from a client inside a root.
-    """
-    return 0 < len(name) <= 255 and name[0] != "." and "/" not in name and name not in _DEBRIS
+def make_upload_dir(folder: Path, roots: Iterable[Path]) -> None:
+    """Create --upload-dir, unless writing there would change an --adapters folder."""
+    for root in roots:
+        if real(folder).is_relative_to(real(root)) or real(root).is_relative_to(real(folder)):
+            raise AdapterError(
+                f"--upload-dir {folder} and --adapters {root} overlap, and the server never writes "
+                "into an --adapters folder. Give uploads a folder apart; it is served too."
+            )
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        next(folder.iterdir(), None)
+    except OSError as error:
+        raise AdapterError(
+            f"--upload-dir {folder}: {error.strerror}. Give a folder that the server can write."
+        ) from None
 
 
 def _scan(root: Path) -> tuple[set[str], dict[str, str]]:

@@ -1,4 +1,4 @@
-"""This module checks --adapters, --adapter and --pin as far as it can without the model."""
+"""This module checks the flags that name adapters, as far as it can without the model."""
 
 import os
 from collections.abc import Iterator
@@ -26,7 +26,9 @@ def open_disk(settings: Settings) -> Disk:
 async def check_adapter_flags(settings: Settings) -> None:
     """Raise an `AdapterError` that names the flag at fault. Nothing is downloaded."""
     disk = open_disk(settings)
-    with closing(AdapterFolders(settings.adapters, disk)) as folders:
+    with closing(
+        AdapterFolders(settings.adapters, disk, upload_dir=settings.upload_dir)
+    ) as folders:
         await folders.check_roots()
         named = set()
         for flag in settings.adapter:

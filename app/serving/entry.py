@@ -33,6 +33,8 @@ class RegistryEntry:
     copying: bool = False
     """This is true while new files are being written. `ref` is then still the old version."""
     pinned: bool = False
+    requested: bool = False
+    """This is true once a request has used the name."""
     refreshed_at: float = 0.0
     """This is the monotonic time at which the last refresh began, or 0 before the first."""
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -44,6 +46,18 @@ class RegistryEntry:
     @property
     def unloaded(self) -> bool:
         return self.state is EntryState.UNLOADED
+
+    @property
+    def unusable(self) -> bool:
+        """Return whether the files were refused. A lack of room for sound files does not count."""
+        return bool(self.refusal or (self.error and not self.validated))
+
+    @property
+    def unwanted(self) -> bool:
+        """Return whether only a listing made this entry, and nothing is at work on it."""
+        if self.requested or self.pinned or self.lock.locked():
+            return False
+        return self.state is EntryState.UNVALIDATED
 
     @property
     def missing(self) -> bool:

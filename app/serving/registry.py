@@ -8,7 +8,6 @@ was current when it arrived.
 import asyncio
 import logging
 import time
-from collections import Counter
 from collections.abc import Coroutine, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -20,11 +19,11 @@ from adapters.identity import AdapterInfo, AdapterRef
 from adapters.sources.folders import SETTLE_SECONDS, AdapterFolders, FolderState
 from adapters.sources.hub import fetch_adapter
 from adapters.sources.precheck import check_files, check_tokens
-from app.errors import ApiError
 from app.generation.tokenizer import Tokenizer
 from app.serving.adapter_flags import NO_SUCH_PIN, blaming, fetch_for_client, open_disk
 from app.serving.entry import EntryState, RegistryEntry
-from app.serving.names import choose_adapter, name_problem, not_found
+from app.serving.names import UnusableAdapterError, choose_adapter, name_problem, not_found
+from app.serving.versions import Versions
 from app.serving.watcher import WATCH_SECONDS, Watcher
 from app.settings import Settings
 from engines.protocol import AdapterRead, Engine, Event
@@ -49,23 +48,21 @@ class Registry:
     ) -> None:
         self.base_names = settings.base_names
         self.base_name = self.base_names[0]
-        self.in_flight: Counter[str] = Counter()
+        self._versions = Versions(engine)
+        self.in_flight = self._versions.in_flight
         """This counts the running requests for each adapter name, over all its versions."""
         self._settings = settings
         self._engine = engine
         self._tokenizer = tokenizer
         self._disk = open_disk(settings)
-        self._folders = AdapterFolders(settings.adapters, self._disk, settle)
-        self._entries: dict[str, RegistryEntry] = {}
-        # This maps each version that is being served to its entry.
-        self._current: dict[str, RegistryEntry] = {}
-        # This counts the requests and loads that use each version.
-        self._users: Counter[str] = Counter()
+        self._folders = AdapterFolders(settings.adapters, self._disk, settle, settings.upload_dir)
+        self._entries = self._versions.entries
+        self._current = self._versions.current
         self._from_flags: dict[str, Path] = {}
         # The loads and unloads of one name take turns.
         self._admin: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._tasks: set[asyncio.Task[object]] = set()
-        self._watcher = Watcher(self._folders, self._entries, self._current, self.refresh)
+        self._watcher = Watcher(self._folders, self._versions, self.refresh)
 
     async def start(self) -> None:
         """List the folders, load what `--adapter` and `--pin` name, and start the watcher."""
@@ -98,7 +95,9 @@ class Registry:
 
     def names(self) -> list[str]:
         """Return the names that /v1/models lists."""
-        served = (name for name, e in self._entries.items() if not (e.unloaded or e.missing))
+        served = (
+            name for name, e in self._entries.items() if not (e.unloaded or e.missing or e.unusable)
+        )
         return sorted(name for name in served if not name_problem(name, self.base_names))
 
     async def refresh_all(self) -> Mapping[str, RegistryEntry]:
@@ -116,20 +115,19 @@ class Registry:
         if name is None:
             return None
         entry = self._entries.get(name)
-        if entry and self._in_memory(entry):
+        if entry and self._versions.in_memory(entry):
             if not entry.copying:
                 with suppress(TimeoutError, AdapterUnavailableError):
                     async with asyncio.timeout(PATIENCE_SECONDS):
                         await self.refresh(name, validate=True)
-            if self._in_memory(entry):
+            if self._versions.in_memory(entry):
                 return entry.ref
         entry = await self.refresh(name, validate=True)
         if not entry or entry.unloaded:
             raise not_found(name, param, unloaded=entry is not None)
         if entry.ref and entry.validated and not entry.copying:
             return entry.ref
-        message = f"Adapter {name!r} is unusable. {_COPYING if entry.copying else entry.error}"
-        raise ApiError(message, param=param, code="invalid_adapter")
+        raise UnusableAdapterError(name, param, _COPYING if entry.copying else entry.error)
 
     @contextmanager
     def using(self, ref: AdapterRef | None) -> Iterator[None]:
@@ -139,26 +137,8 @@ class Registry:
             return
         if (entry := self._current.get(ref.version)) and entry.refusal:
             raise AdapterError(entry.refusal)
-        with self._logging_faults(ref.name), self._counted(ref):
+        with self._logging_faults(ref.name), self._versions.counted(ref):
             yield
-
-    @contextmanager
-    def _counted(self, ref: AdapterRef) -> Iterator[None]:
-        """Count a use of this version. A replaced version is unloaded after its last use."""
-        self.in_flight[ref.name] += 1
-        self._users[ref.version] += 1
-        try:
-            yield
-        except AdapterError as error:
-            # The engine also refuses adapters that it could read, such as one that pins crowd out.
-            if (entry := self._current.get(ref.version)) and type(error) is AdapterError:
-                entry.error = str(error)
-            raise
-        finally:
-            _count_down(self.in_flight, ref.name)
-            users_left = _count_down(self._users, ref.version)
-            if users_left == 0 and ref.version not in self._current:
-                self._engine.unload_adapter(ref)
 
     @contextmanager
     def _logging_faults(self, name: str) -> Iterator[None]:
@@ -194,7 +174,7 @@ class Registry:
             if not entry or entry.unloaded:
                 raise not_found(name, "lora_name", unloaded=entry is not None)
             async with entry.lock:
-                self._retire(entry)
+                self._versions.retire(entry)
                 entry.pinned, entry.state = False, EntryState.UNLOADED
                 # A name that the load route gave goes back to what it meant before, if anything.
                 if self._folders.named.get(name) != self._from_flags.get(name):
@@ -229,7 +209,7 @@ class Registry:
         await self._disk.look(seen.ref, partial(self._validate_files, seen.ref, True))
         was_pinned = old.pinned
         pinned = was_pinned if pinned is None else pinned
-        with self._counted(seen.ref):
+        with self._versions.counted(seen.ref):
             if was_pinned and not pinned and seen.ref == old.ref:
                 self._engine.unload_adapter(seen.ref)
             # A pinned version's successor is pinned afterwards, since only one of them may fit.
@@ -264,6 +244,7 @@ class Registry:
         if name not in self._entries and await self._folders.state(name) == FolderState():
             return None
         entry = self._entries.setdefault(name, RegistryEntry())
+        entry.requested |= validate
         async with entry.lock:
             if self._entries.get(name) is not entry:
                 return await self._refresh(name, validate)
@@ -324,43 +305,15 @@ class Registry:
                 return
 
     def _adopt(self, name: str, entry: RegistryEntry, seen: FolderState, state: EntryState) -> None:
-        """Make what was seen on disk the entry's current version, and retire the old one."""
-        if seen.ref != entry.ref:
-            self._retire(entry)
-        entry.ref, entry.error, entry.refusal = seen.ref, seen.conflict, None
-        entry.state, entry.copying = state, False
-        if seen.ref and not entry.unloaded:
-            self._current[seen.ref.version] = entry
+        self._versions.adopt(entry, seen, state)
         # A pinned entry outlasts its folder, so the pin survives `rm -r` followed by a new copy.
         if seen == FolderState() and not entry.pinned and name not in self._folders.named:
             self._entries.pop(name, None)
-
-    def _retire(self, entry: RegistryEntry) -> None:
-        """Stop serving the entry's current version."""
-        if entry.ref and entry.ref.version in self._current:
-            del self._current[entry.ref.version]
-            # If requests still use the version, `using` unloads it after the last one. A pinned
-            # version is unloaded at once, to give up its pin.
-            if entry.pinned or entry.ref.version not in self._users:
-                self._engine.unload_adapter(entry.ref)
-        entry.info = None
-
-    def _in_memory(self, entry: RegistryEntry) -> bool:
-        return bool(entry.ref and entry.validated and entry.ref.version in self._engine.residents)
 
     def _spawn(self, work: Coroutine[None, None, object]) -> None:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
-
-
-def _count_down(counter: Counter[str], key: str) -> int:
-    """Subtract one and return what is left. A key that reaches zero is removed."""
-    counter[key] -= 1
-    left = counter[key]
-    if left == 0:
-        del counter[key]
-    return left
 
 
 def _is_of(ref: AdapterRef | None, folder: Path) -> bool:

@@ -7,12 +7,13 @@ pins and the engine's memory up to date. It polls because NFS reports no remote 
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable
 
 from adapters.errors import AdapterUnavailableError
 from adapters.sources.disk import SLOW_SECONDS
 from adapters.sources.folders import AdapterFolders
 from app.serving.entry import RegistryEntry
+from app.serving.versions import Versions
 
 WATCH_SECONDS = 1.0
 SURVEY = 100
@@ -29,14 +30,12 @@ class Watcher:
     def __init__(
         self,
         folders: AdapterFolders,
-        entries: dict[str, RegistryEntry],
-        current: Mapping[str, RegistryEntry],
+        versions: Versions,
         refresh: Callable[[str], Awaitable[object]],
     ) -> None:
-        """`entries` is keyed by name, and `current` by the versions that are being served."""
         self._folders = folders
-        self._entries = entries
-        self._current = current
+        self._versions = versions
+        self._entries = versions.entries
         self._refresh = refresh
         self._refreshing: dict[str, asyncio.Task[None]] = {}
         self._next_catch_up = 0.0
@@ -54,7 +53,7 @@ class Watcher:
             try:
                 await self.refresh_names()
                 if not queue:
-                    queue = [entry.ref.name for entry in self._current.values() if entry.ref]
+                    queue = [n for n, e in self._entries.items() if e.ref or e.error]
                 # For these names, a change on disk must be noticed without a request.
                 urgent = [
                     n for n, e in self._entries.items() if e.pinned or e.unloaded or e.copying
@@ -85,8 +84,13 @@ class Watcher:
         names = await self._folders.list_names(patience)
         for name in names - self._entries.keys():
             self._entries[name] = RegistryEntry()
-        gone = self._entries.keys() - names - self._folders.named.keys()
-        if refreshes := self._start_refreshes(gone):
+        unlisted = self._entries.keys() - names - self._folders.named.keys()
+        groups = self._folders.groups
+        # A folder that holds only other folders has an entry only if a request was told so.
+        for name in unlisted & groups:
+            if self._entries[name].unwanted:
+                self._versions.forget(name)
+        if refreshes := self._start_refreshes(unlisted - groups):
             await asyncio.wait(refreshes, timeout=patience)
 
     def _start_refreshes(self, names: Iterable[str]) -> list[asyncio.Task[None]]:

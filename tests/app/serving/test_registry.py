@@ -102,8 +102,7 @@ async def test_runtime_updating_stays_within_the_folders_if_there_are_any(starte
 
 async def test_names_never_reach_outside_the_folders(started, shelf, versions):
     put(versions[2], shelf / ".hidden")
-    put(versions[2], shelf / "a/inner")
-    outside = ["../secret", str(shelf.parent / "secret"), "a/../../secret", "a/inner", "a/", "./a"]
+    outside = ["../secret", str(shelf.parent / "secret"), "a/../../secret", "a/..", "a/", "./a"]
     odd = ["..", ".", "", ".hidden", "a\0", "\ud800", "x" * 10_000, "é" * 200, "owner/repo"]
     async with started(adapters=[shelf]) as registry:
         for name in outside + odd:
