@@ -12,6 +12,7 @@ from starlette.responses import Response
 
 from adapters.errors import AdapterError, AdapterUnavailableError, LoraplexError
 from app.errors import ApiError
+from app.serving.names import UnusableAdapterError
 from engines.protocol import EngineError, InvalidRequestError
 
 CLIENT_CLOSED = 499
@@ -71,7 +72,12 @@ def as_api_error(error: Exception) -> ApiError:
 
 async def _handle(request: Request, error: Exception) -> Response:
     if not isinstance(error, HTTPException):
-        return error_response(as_api_error(error))
+        refusal = as_api_error(error)
+        # The middleware writes these in the request's log line.
+        request.state.error_code = refusal.code
+        if isinstance(refusal, UnusableAdapterError):
+            request.state.unusable_model = refusal.name
+        return error_response(refusal)
     message = error.detail
     if error.status_code in (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED):
         route = f"{request.method} {request.scope['path'][:200]}"

@@ -119,6 +119,8 @@ def _log_fields(scope: Scope, status: int, ticket: Ticket | None) -> dict[str, A
         "path": scope["path"][:200],
         "status": status,
         "ms": _milliseconds(time.perf_counter() - state["arrived"]),
+        "code": state.get("error_code"),
+        "model": state.get("unusable_model"),
     }
     if ticket:
         fields |= {
