@@ -242,3 +242,34 @@ def test_a_folder_with_an_unusable_name_is_reported(live, root, versions):
     assert "comma" in refusal(ask(live, "a,b"))
     assert ask(live, "base").json()["batching"]["adapter_digest"] is None
     assert models(live).count("base") == 1
+
+
+def test_a_runs_folder_is_served_as_it_lies(live, folder, versions, oracles):
+    run = folder.name
+    first, second = f"{run}/checkpoint-1", f"{run}/checkpoint-2"
+    folder.mkdir()
+    eventually(lambda: run in cards(live))
+    put(versions[0], folder / "checkpoint-1")
+    put(versions[1], folder / "checkpoint-2")
+    eventually(lambda: {first, second} <= set(models(live)) and run not in cards(live))
+    check(ask(live, second), oracles[1])
+    assert first in refusal(ask(live, run))
+    assert live.http.get(f"/v1/models/{first}").json()["id"] == first
+    for path in first, f"{first}/versions/1", first.replace("/", "%2F"):
+        answer = live.http.post(f"/v2/models/{path}/generate", json={"text_input": "the fox"})
+        assert answer.json()["model_name"] == first
+    put(versions[2], folder)
+    eventually(lambda: {run, first, second} <= set(models(live)))
+    check(ask(live, run), oracles[2])
+    check(ask(live, first), oracles[0])
+
+
+@pytest.mark.parametrize("file", [CONFIG, WEIGHTS])
+def test_an_unusable_folder_is_no_model_until_it_is_repaired(live, root, versions, file):
+    name = f"damaged/{file}"
+    (put(versions[0], root / name) / file).write_text("damaged")
+    refusal(ask(live, name))
+    assert name not in models(live) and cards(live)[name]["status"] == "unusable"
+    eventually(lambda: f"code=invalid_adapter model={name}" in live.log)
+    put(versions[0], root / name)
+    eventually(lambda: name in models(live))
