@@ -19,7 +19,7 @@ FROM nvcr.io/nvidia/tensorrt-llm/release:${TRTLLM_VERSION} AS trtllm
 RUN --mount=from=wheel,source=/dist,target=/dist \
     python3 -m pip list --format freeze > /tmp/installed.txt \
     && grep -E '^(fastapi|llguidance|numpy|torch|transformers)==' /tmp/installed.txt > /tmp/keep.txt \
-    && python3 -m pip install --no-cache-dir --constraint /tmp/keep.txt /dist/loraplex-*.whl
+    && python3 -m pip install --no-cache-dir --constraint /tmp/keep.txt /dist/loraplex-*.whl obstore
 RUN useradd --create-home --uid 10001 loraplex && install -d -o loraplex /cache
 USER 10001
 WORKDIR /home/loraplex
@@ -43,7 +43,7 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 RUN --mount=from=wheel,source=/dist,target=/dist \
     --mount=source=constraints.txt,target=/constraints.txt \
-    python3 -m pip install --no-cache-dir --constraint /constraints.txt /dist/loraplex-*.whl
+    python3 -m pip install --no-cache-dir --constraint /constraints.txt /dist/loraplex-*.whl obstore
 RUN useradd --create-home --uid 10001 loraplex && install -d -o loraplex /cache
 USER 10001
 WORKDIR /home/loraplex

@@ -16,6 +16,7 @@ test: .venv/dev.stamp
 # its dependencies.
 test-all: test
 	$(INSTALL) --editable '.[dev,ray]' --requirement tests/clients/requirements.txt
+	$(INSTALL) --requirement tests/adapters/stores/requirements.txt
 	$(INSTALL) --no-deps trl==1.20.0
 	$(BIN)/pytest -m external $(FLAGS)
 	$(BIN)/python -m tests.engines.trtllm.pins

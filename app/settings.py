@@ -22,6 +22,7 @@ from pydantic import (
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from adapters.errors import LoraplexError
+from adapters.sources.stores.url import checked_url, is_url
 
 ENV_PREFIX = "LORAPLEX_"
 VLLM_KEY_VARIABLE = "VLLM_API_KEY"
@@ -90,6 +91,8 @@ class Settings(BaseSettings):
         enable_decoding=False,
         allow_inf_nan=False,
         frozen=True,
+        # A value that is refused may be a key, or a URL that holds one.
+        hide_input_in_errors=True,
     )
 
     model: str = Field(min_length=1, description="A Hugging Face model id, or a folder.")
@@ -163,8 +166,8 @@ class Settings(BaseSettings):
         False, "Request defaults", None, "Log-probabilities name their tokens as token_id:ID."
     )
 
-    adapters: list[Path] = _flag(
-        [], "Adapters", "DIR", "Serve each subfolder under its name, and watch for changes."
+    adapters: list[Path | str] = _flag(
+        [], "Adapters", "DIR|URL", "Serve and watch what is in DIR, or under s3://, gs:// or az://."
     )
     adapter: list[str] = _flag(
         [], "Adapters", "NAME=PATH", "Serve one folder or Hub id, checked at start."
@@ -178,6 +181,9 @@ class Settings(BaseSettings):
     )
     adapter_host_memory: Size | None = _flag(
         None, "Adapters", "SIZE", "Budget for adapters in host memory.", ge=0
+    )
+    adapter_disk_cache: Size = _flag(
+        "20GiB", "Adapters", "SIZE", "Budget for local copies of object stores' adapters.", gt=0
     )
     max_loras: int | None = _flag(
         None, "Adapters", "N", "Most adapters on the device. Default: all that fit.", gt=0
@@ -286,6 +292,15 @@ class Settings(BaseSettings):
         return [self.api_key] if isinstance(self.api_key, str) else self.api_key or []
 
     @property
+    def adapter_folders(self) -> list[Path]:
+        return [source for source in self.adapters if isinstance(source, Path)]
+
+    @property
+    def adapter_stores(self) -> list[str]:
+        """Return the URLs of the object stores in `adapters`. Everything else there is a `Path`."""
+        return [source for source in self.adapters if isinstance(source, str)]
+
+    @property
     def loads_from_anywhere(self) -> bool:
         """Return whether the load route takes any folder or Hub id, as vLLM's does."""
         return self.allow_runtime_lora_updating and not self.adapters
@@ -332,6 +347,11 @@ class Settings(BaseSettings):
         if not isinstance(value, dict):
             raise ValueError(remedy)
         return value
+
+    @field_validator("adapters")
+    @classmethod
+    def _tell_urls_from_folders(cls, sources: list[Path | str]) -> list[Path | str]:
+        return [checked_url(str(one)) if is_url(str(one)) else Path(one) for one in sources]
 
     @field_validator("adapter", "engine_option")
     @classmethod

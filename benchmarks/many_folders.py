@@ -1,6 +1,6 @@
 """What an --adapters folder with very many subfolders costs the front end.
 
-python -m benchmarks.many_folders MODEL ADAPTER [--folders 10000]
+python -m benchmarks.many_folders MODEL ADAPTER [--folders 10000] [--per-run N]
 """
 
 import argparse
@@ -35,7 +35,7 @@ async def seconds_until(condition: Callable[[], bool]) -> float:
     return time.perf_counter() - began
 
 
-async def measure(model: Path, adapter: Path, root: Path) -> None:
+async def measure(model: Path, adapter: Path, root: Path, new: str) -> None:
     config = EngineConfig(model=str(model), device="cpu", adapter_host_memory=HOST_BUDGET)
     engine = NativeEngine(config, lambda event: None)
     registry = Registry(Settings(model="base", adapters=[root]), engine, Tokenizer(model, False))
@@ -63,10 +63,10 @@ async def measure(model: Path, adapter: Path, root: Path) -> None:
 
         noticed = []
         for _ in range(5):
-            shutil.copytree(adapter, root / "new")
-            noticed.append(await seconds_until(lambda: "new" in registry.names()))
-            shutil.rmtree(root / "new")
-            noticed.append(await seconds_until(lambda: "new" not in registry.names()))
+            shutil.copytree(adapter, root / new)
+            noticed.append(await seconds_until(lambda: new in registry.names()))
+            shutil.rmtree(root / new)
+            noticed.append(await seconds_until(lambda: new not in registry.names()))
         print(f"a new or deleted folder is listed after: at most {max(noticed):.2f} s")
 
         names, peak = registry.names()[:200], 0
@@ -93,12 +93,14 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("adapter", type=Path)
     parser.add_argument("--folders", type=int, default=10_000)
+    parser.add_argument("--per-run", type=int, help="nest the adapters, this many in each parent")
     flags = parser.parse_args()
     with TemporaryDirectory() as scratch:
         root, source = Path(scratch, "root"), shutil.copytree(flags.adapter, Path(scratch, "one"))
         for index in range(flags.folders):
-            shutil.copytree(source, root / f"adapter-{index:05}", copy_function=os.link)
-        uvloop.run(measure(resolve_checkpoint(flags.model), source, root))
+            parent = f"run-{index // flags.per_run:05}/" if flags.per_run else ""
+            shutil.copytree(source, root / f"{parent}adapter-{index:05}", copy_function=os.link)
+        uvloop.run(measure(resolve_checkpoint(flags.model), source, root, f"{parent}new"))
 
 
 if __name__ == "__main__":

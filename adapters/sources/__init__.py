@@ -1,1 +1,1 @@
-"""This package finds adapters in folders and on the Hub. Nothing here imports torch."""
+"""This package finds adapters in folders, in object stores and on the Hub, without torch."""

@@ -12,7 +12,7 @@ from requests.utils import guess_json_utf
 
 from adapters.errors import AdapterError
 from adapters.identity import AdapterRef
-from adapters.sources.faults import is_file, raise_if_passing
+from adapters.sources.faults import is_file, is_folder, raise_if_passing
 
 PEFT_CONFIG = "adapter_config.json"
 SAFETENSORS = "adapter_model.safetensors"
@@ -29,6 +29,8 @@ FILES = (
     TOOL_TEMPLATE,
 )
 """These files can change an answer. Logs, model cards and optimiser states cannot."""
+COPY_PREFIX = ".loraplex-copy-"
+"""This begins the name of a folder that holds a local copy of one version in an object store."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,9 @@ def stamp(name: str, folder: str | Path) -> tuple[AdapterRef, float]:
     The change time catches what the modification time misses: `cp -p` and `rsync -t` set that back.
     The name is part of the version, so that two names for one folder are unloaded separately.
     """
-    seen: list[object] = [name, str(folder)]
+    if str(folder).rpartition("/")[2].startswith(COPY_PREFIX) and is_folder(folder):
+        return copy_ref(name, str(folder)), 0.0
+    seen: list[object] = []
     changed = 0.0
     for file in FILES:
         try:
@@ -54,9 +58,18 @@ def stamp(name: str, folder: str | Path) -> tuple[AdapterRef, float]:
             continue
         seen += file, info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns
         changed = max(changed, info.st_ctime)
+    return _ref(name, str(folder), seen), changed
+
+
+def copy_ref(name: str, folder: str) -> AdapterRef:
+    """Return a local copy's version. A copy never changes, so this is known before it is made."""
+    return _ref(name, folder, [COPY_PREFIX])
+
+
+def _ref(name: str, folder: str, seen: list[object]) -> AdapterRef:
     # Caches are keyed on the version, so no choice of name may give another adapter's.
-    version = hashlib.blake2b(ascii(seen).encode(), digest_size=16).hexdigest()
-    return AdapterRef(name, str(folder), version), changed
+    version = hashlib.blake2b(ascii([name, folder, *seen]).encode(), digest_size=16).hexdigest()
+    return AdapterRef(name, folder, version)
 
 
 def ref_of(name: str, folder: str | Path) -> AdapterRef:

@@ -9,7 +9,6 @@ import os
 import re
 import time
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -20,6 +19,7 @@ from adapters.sources.faults import is_folder, raise_if_passing
 from adapters.sources.files import stamp
 from adapters.sources.listing import Listing, check_root, make_upload_dir
 from adapters.sources.paths import has_folder, holds_adapter, real, top_of
+from adapters.sources.state import FolderState, Place
 
 SETTLE_SECONDS = 0.5
 """Files count as a version once they have been left alone for this long."""
@@ -34,18 +34,8 @@ _TEMPORARY = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class FolderState:
-    """This is what the disk holds for a name. Without `ref` and `conflict`, it holds nothing."""
-
-    ref: AdapterRef | None = None
-    conflict: str | None = None
-    changed_at: float = 0.0
-    copying: bool = False
-
-
 class AdapterFolders:
-    """These are the folders that can be served: those under the roots, and those given a name."""
+    """These are the local folders: those under the roots, and any that a caller gives a name."""
 
     def __init__(
         self,
@@ -58,8 +48,6 @@ class AdapterFolders:
         self._read_only = list({real(root): root for root in map(absolute, roots)}.values())
         self._upload_dir = absolute(upload_dir) if upload_dir else None
         self.roots = [*self._read_only, self._upload_dir] if self._upload_dir else self._read_only
-        self.named: dict[str, Path] = {}
-        """These folders were given a name. Each overrides a root's subfolder of that name."""
         self._disk = disk
         self._settle = settle
         self._listings = [Listing(root, disk) for root in self.roots]
@@ -91,7 +79,6 @@ class AdapterFolders:
 
     async def state(self, name: str, folder: Path | None = None) -> FolderState:
         """Return what the disk holds for a name now, even if a copy is half done."""
-        folder = folder or self.named.get(name)
         if not folder and self._is_out_of_reach(name):
             raise self._disk.timed_out()
         seen = await self._disk.look((name, folder), partial(self._state, name, folder))
@@ -101,17 +88,20 @@ class AdapterFolders:
                 listing.tree.doubt(name)
         return seen
 
-    async def changed_names(self, known: Mapping[str, AdapterRef | None]) -> list[str]:
+    async def changed_names(
+        self, known: Mapping[str, AdapterRef | None], named: Mapping[str, Path]
+    ) -> list[str]:
         """Return the names whose folders no longer hold the version given for them.
 
-        A folder that cannot be looked at just now counts as unchanged.
+        `named` has the folders that were given a name. A folder that cannot be looked at just now
+        counts as unchanged.
         """
 
         def differs(name: str) -> bool:
-            seen = self._state(name, self.named.get(name))
+            seen = self._state(name, named.get(name))
             return seen.ref != known[name] or seen.conflict is not None
 
-        names = [name for name in known if name in self.named or not self._is_out_of_reach(name)]
+        names = [name for name in known if name in named or not self._is_out_of_reach(name)]
         answers = await self._disk.survey(names, differs)
         return [name for name, changed in answers.items() if changed]
 
@@ -121,7 +111,6 @@ class AdapterFolders:
         A copy puts the new config beside the old weights for a while. That would load, and give
         answers that neither version gives.
         """
-        folder = folder or self.named.get(name)
         seen = await self.state(name, folder)
         for _ in range(2):
             if not seen.ref:
@@ -159,10 +148,7 @@ class AdapterFolders:
         if not folders:
             return FolderState()
         if len(folders) > 1 and len({os.path.realpath(folder) for folder in folders}) > 1:
-            listed = " and ".join(printable(str(folder)) for folder in folders)
-            return FolderState(
-                conflict=f"More than one folder has this name: {listed}. Rename one."
-            )
+            return conflict_of(folders)
         ref, changed_at = stamp(name, folders[0])
         return FolderState(ref, changed_at=changed_at)
 
@@ -209,6 +195,11 @@ class AdapterFolders:
                 return True
         # Any other folder of --upload-dir may be an upload that is still arriving.
         return any(real(root) in real(folder).parents for root in self._read_only)
+
+
+def conflict_of(places: Iterable[Place]) -> FolderState:
+    listed = " and ".join(printable(str(place)) for place in places)
+    return FolderState(conflict=f"More than one folder has this name: {listed}. Rename one.")
 
 
 def absolute(path: Path) -> Path:

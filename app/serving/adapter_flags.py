@@ -2,16 +2,20 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import aclosing, contextmanager
 from functools import partial
 from pathlib import Path
 
 from adapters.errors import AdapterError
+from adapters.sources.combined import AdapterSources
 from adapters.sources.disk import Disk
 from adapters.sources.faults import raise_if_passing
-from adapters.sources.folders import AdapterFolders
+from adapters.sources.folders import SETTLE_SECONDS, AdapterFolders
 from adapters.sources.hub import fetch_adapter
 from adapters.sources.precheck import check_files
+from adapters.sources.stores.copies import CopyUsers, LocalCopies, Unused
+from adapters.sources.stores.source import AdapterStores
+from adapters.sources.stores.url import is_url
 from app.serving.names import name_problem
 from app.settings import Settings
 from engines.readers import Readers
@@ -23,13 +27,19 @@ def open_disk(settings: Settings) -> Disk:
     return Disk(Readers("adapter-folders").start, settings.adapter_read_timeout)
 
 
+def make_sources(
+    settings: Settings, disk: Disk, users: CopyUsers | None = None, settle: float = SETTLE_SECONDS
+) -> AdapterSources:
+    folders = AdapterFolders(settings.adapter_folders, disk, settle, settings.upload_dir)
+    copies = LocalCopies(settings.adapter_disk_cache, disk, users or Unused())
+    return AdapterSources(folders, AdapterStores(settings.adapter_stores, disk, copies))
+
+
 async def check_adapter_flags(settings: Settings) -> None:
     """Raise an `AdapterError` that names the flag at fault. Nothing is downloaded."""
     disk = open_disk(settings)
-    with closing(
-        AdapterFolders(settings.adapters, disk, upload_dir=settings.upload_dir)
-    ) as folders:
-        await folders.check_roots()
+    async with aclosing(make_sources(settings, disk)) as sources:
+        await sources.open()
         named = set()
         for flag in settings.adapter:
             name, _, source = flag.partition("=")
@@ -40,7 +50,7 @@ async def check_adapter_flags(settings: Settings) -> None:
                 await disk.look(source, partial(_check_if_local, source))
         for name in settings.pin:
             if name not in named:
-                seen = await folders.state(name)
+                seen = await sources.state(name, ask_stores=True)
                 if not seen.ref:
                     raise AdapterError(f"--pin {name}: {seen.conflict or NO_SUCH_PIN}")
 
@@ -76,6 +86,8 @@ def blaming(flag: str) -> Iterator[None]:
 
 
 def _check_if_local(source: str) -> None:
+    if is_url(source):
+        raise AdapterError("It takes no URL. For an object store, give --adapters the parent's.")
     could_be_hub_id = "/" in source and not source.startswith(("/", ".", "~"))
     if os.path.exists(source) or not could_be_hub_id:  # noqa: PTH110
         check_files(fetch_adapter(source))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from adapters.identity import AdapterInfo, AdapterRef
+from adapters.sources.stores.stored import StoredAdapter
 
 
 class EntryState(Enum):
@@ -24,6 +25,8 @@ class RegistryEntry:
 
     ref: AdapterRef | None = None
     """This is the current version. It is None before the first refresh, and without a folder."""
+    stored: StoredAdapter | None = None
+    """If the current version is in an object store, these are its objects."""
     info: AdapterInfo | None = None
     error: str | None = None
     """This says why the name is unusable. Requests still try it, unless there is a `refusal`."""

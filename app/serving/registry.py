@@ -1,8 +1,7 @@
 """The registry knows which names are served, and which version of its folder each stands for.
 
-To refresh a name is to read its folder's state from the disk. To validate a version is to check its
-files without loading the weights. Every request refreshes its own name, so it gets the version that
-was current when it arrived.
+Every request refreshes its own name, so it gets the version that was current when it arrived. Only
+an adapter that is in memory and comes from an object store is served without asking first.
 """
 
 import asyncio
@@ -16,13 +15,20 @@ from weakref import WeakValueDictionary
 
 from adapters.errors import AdapterError, AdapterUnavailableError, LoraplexError
 from adapters.identity import AdapterInfo, AdapterRef
-from adapters.sources.folders import SETTLE_SECONDS, AdapterFolders, FolderState
+from adapters.sources.folders import SETTLE_SECONDS
 from adapters.sources.hub import fetch_adapter
-from adapters.sources.precheck import check_files, check_tokens
+from adapters.sources.state import Place
 from app.generation.tokenizer import Tokenizer
-from app.serving.adapter_flags import NO_SUCH_PIN, blaming, fetch_for_client, open_disk
+from app.serving.adapter_flags import (
+    NO_SUCH_PIN,
+    blaming,
+    fetch_for_client,
+    make_sources,
+    open_disk,
+)
 from app.serving.entry import EntryState, RegistryEntry
 from app.serving.names import UnusableAdapterError, choose_adapter, name_problem, not_found
+from app.serving.refresher import Refresher
 from app.serving.versions import Versions
 from app.serving.watcher import WATCH_SECONDS, Watcher
 from app.settings import Settings
@@ -32,6 +38,8 @@ log = logging.getLogger("loraplex")
 
 PATIENCE_SECONDS = 2.0
 """If the disk does not answer within this many seconds, the version in memory is served."""
+RECHECK_SECONDS = 2.0
+"""Requests for an adapter in memory have its object store asked about it at most this often."""
 _COPYING = "Its files are still being written. Try again once the copy has ended."
 
 
@@ -53,20 +61,22 @@ class Registry:
         """This counts the running requests for each adapter name, over all its versions."""
         self._settings = settings
         self._engine = engine
-        self._tokenizer = tokenizer
         self._disk = open_disk(settings)
-        self._folders = AdapterFolders(settings.adapters, self._disk, settle, settings.upload_dir)
+        self._sources = make_sources(settings, self._disk, self._versions, settle)
         self._entries = self._versions.entries
         self._current = self._versions.current
         self._from_flags: dict[str, Path] = {}
         # The loads and unloads of one name take turns.
         self._admin: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._tasks: set[asyncio.Task[object]] = set()
-        self._watcher = Watcher(self._folders, self._versions, self.refresh)
+        self._refresher = Refresher(
+            self._sources, self._disk, self._versions, tokenizer, self.base_names, self._move_pin
+        )
+        self._watcher = Watcher(self._sources, self._versions, self._refresher)
 
     async def start(self) -> None:
         """List the folders, load what `--adapter` and `--pin` name, and start the watcher."""
-        await self._folders.check_roots()
+        await self._sources.open()
         await self._watcher.refresh_names(patience=None)
         for flag in self._settings.adapter:
             name, _, source = flag.partition("=")
@@ -83,7 +93,13 @@ class Registry:
                     raise AdapterError(_COPYING if entry.copying else entry.error)
                 entry.info = await self._engine.load_adapter(entry.ref, pinned=True)
                 entry.pinned = True
-        if self._folders.roots or self._from_flags or self._settings.loads_from_anywhere:
+        settings = self._settings
+        if (
+            settings.adapters
+            or settings.upload_dir
+            or settings.adapter
+            or settings.loads_from_anywhere
+        ):
             self._spawn(self._watcher.watch())
 
     async def close(self) -> None:
@@ -91,7 +107,7 @@ class Registry:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await self._watcher.close()
-        self._folders.close()
+        await self._sources.aclose()
 
     def names(self) -> list[str]:
         """Return the names that /v1/models lists."""
@@ -116,7 +132,11 @@ class Registry:
             return None
         entry = self._entries.get(name)
         if entry and self._versions.in_memory(entry):
-            if not entry.copying:
+            if entry.stored:
+                self._sources.touch(entry.stored)
+                if time.monotonic() - entry.refreshed_at > RECHECK_SECONDS:
+                    self._watcher.refresh_soon(name)
+            elif not entry.copying:
                 with suppress(TimeoutError, AdapterUnavailableError):
                     async with asyncio.timeout(PATIENCE_SECONDS):
                         await self.refresh(name, validate=True)
@@ -137,16 +157,8 @@ class Registry:
             return
         if (entry := self._current.get(ref.version)) and entry.refusal:
             raise AdapterError(entry.refusal)
-        with self._logging_faults(ref.name), self._versions.counted(ref):
+        with self._refresher.logging_faults(ref.name), self._versions.counted(ref):
             yield
-
-    @contextmanager
-    def _logging_faults(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except AdapterUnavailableError as error:
-            self._disk.faults.note(name, error)
-            raise
 
     def on_event(self, event: Event) -> None:
         """Record what the engine found when it read an adapter."""
@@ -160,7 +172,7 @@ class Registry:
     ) -> RegistryEntry:
         """Serve the folder at `path` under `name`. If it is refused, the name stays as it was."""
         clash = f"{name!r} already names another folder. Set load_inplace to replace it."
-        with self._logging_faults(name):
+        with self._refresher.logging_faults(name):
             folder = await self._locate(path)
             async with self._admin.setdefault(name, asyncio.Lock()):
                 return await self._load(
@@ -177,20 +189,22 @@ class Registry:
                 self._versions.retire(entry)
                 entry.pinned, entry.state = False, EntryState.UNLOADED
                 # A name that the load route gave goes back to what it meant before, if anything.
-                if self._folders.named.get(name) != self._from_flags.get(name):
-                    del self._folders.named[name]
+                if self._sources.named.get(name) != self._from_flags.get(name):
+                    del self._sources.named[name]
                     if name in self._from_flags:
-                        self._folders.named[name] = self._from_flags[name]
-                    self._adopt(name, entry, await self._folders.state(name), EntryState.UNLOADED)
+                        self._sources.named[name] = self._from_flags[name]
+                    self._refresher.adopt(
+                        name, entry, await self._sources.state(name), EntryState.UNLOADED
+                    )
 
-    async def _locate(self, path: str) -> Path:
+    async def _locate(self, path: str) -> Place:
         """Return the folder that a client's `path` stands for, if the flags let it name that."""
         if self._settings.loads_from_anywhere:
             return await self._disk.look(path, partial(fetch_for_client, path))
-        return await self._folders.confine(path)
+        return await self._sources.confine(path)
 
     async def _load(
-        self, name: str, folder: Path, *, clash: str | None, pinned: bool | None
+        self, name: str, folder: Place, *, clash: str | None, pinned: bool | None
     ) -> RegistryEntry:
         """Load a folder under a name.
 
@@ -199,14 +213,15 @@ class Registry:
         """
         if problem := name_problem(name, self.base_names):
             raise AdapterError(problem)
-        old, before = self._entries.get(name, RegistryEntry()), await self._folders.state(name)
-        same = await self._disk.look(folder, partial(_is_of, before.ref, folder))
+        old, before = self._entries.get(name, RegistryEntry()), await self._sources.state(name)
+        same = await self._disk.look(folder, partial(_is_same, before.place, folder))
         if clash and not same and not old.unloaded and (before.ref or before.conflict):
             raise AdapterError(clash)
-        seen = await self._folders.settled_state(name, None if same else folder)
-        if not seen.ref or seen.copying:
+        seen = await self._sources.settled_state(name, None if same else folder)
+        if not (seen.ref and seen.place) or seen.copying:
             raise AdapterError(_COPYING)
-        await self._disk.look(seen.ref, partial(self._validate_files, seen.ref, True))
+        async with self._sources.holding(seen.stored):
+            await self._refresher.check_files(seen.ref, thorough=True)
         was_pinned = old.pinned
         pinned = was_pinned if pinned is None else pinned
         with self._versions.counted(seen.ref):
@@ -220,8 +235,8 @@ class Registry:
             async with entry.lock:
                 self._entries[name] = entry
                 if not same or name in self._from_flags:
-                    self._folders.named[name] = Path(seen.ref.path)
-                self._adopt(name, entry, seen, EntryState.VALIDATED)
+                    self._sources.named[name] = seen.place
+                self._refresher.adopt(name, entry, seen, EntryState.VALIDATED)
                 entry.info, entry.error, entry.pinned = info, None, pinned
                 entry.refreshed_at = time.monotonic()
             if pinned and was_pinned:
@@ -229,65 +244,11 @@ class Registry:
         return entry
 
     async def refresh(self, name: str, *, validate: bool = False) -> RegistryEntry | None:
-        """Bring one name up to date with the disk.
+        """Bring one name up to date. Return its entry, or None if it has no folder."""
+        return await self._refresher.refresh(name, validate=validate)
 
-        Return its entry, or None if it has no folder.
-        """
-        with self._logging_faults(name):
-            # The deadline covers the wait for the entry's lock too.
-            async with self._disk.deadline():
-                return await self._refresh(name, validate)
-
-    async def _refresh(self, name: str, validate: bool) -> RegistryEntry | None:
-        asked = time.monotonic()
-        # Only a name with a folder gets an entry, so clients cannot grow the registry.
-        if name not in self._entries and await self._folders.state(name) == FolderState():
-            return None
-        entry = self._entries.setdefault(name, RegistryEntry())
-        entry.requested |= validate
-        async with entry.lock:
-            if self._entries.get(name) is not entry:
-                return await self._refresh(name, validate)
-            # Requests that waited for the lock share one read, if it began after they arrived.
-            if entry.refreshed_at <= asked:
-                began, seen = time.monotonic(), await self._folders.state(name)
-                if seen.ref and seen.ref != entry.ref:
-                    seen = await self._folders.settled_state(name)
-                entry.refreshed_at, entry.copying = began, seen.copying
-                if not seen.copying and (seen.ref != entry.ref or not seen.ref):
-                    self._adopt(name, entry, seen, EntryState.UNVALIDATED)
-                    await self._validate(entry, thorough=validate or entry.pinned)
-            if validate and entry.state is EntryState.UNVALIDATED and not entry.copying:
-                await self._validate(entry, thorough=True)
-        return None if entry.missing else entry
-
-    async def _validate(self, entry: RegistryEntry, *, thorough: bool) -> None:
-        """Record whether the entry's files are usable.
-
-        Only a `thorough` validation, which also checks the adapter's tokenizer, lets requests use
-        them.
-        """
-        if not entry.ref:
-            return
-        try:
-            await self._disk.look(entry.ref, partial(self._validate_files, entry.ref, thorough))
-        except AdapterUnavailableError:
-            raise
-        except AdapterError as error:
-            entry.error = str(error)
-            return
-        entry.error = None
-        if thorough:
-            entry.state = EntryState.VALIDATED
-        if entry.pinned:
-            self._spawn(self._pin(entry.ref))
-
-    def _validate_files(self, ref: AdapterRef, thorough: bool) -> None:
-        if problem := name_problem(ref.name, self.base_names):
-            raise AdapterError(problem)
-        check_files(Path(ref.path))
-        if thorough:
-            check_tokens(Path(ref.path), self._tokenizer.token_name)
+    def _move_pin(self, ref: AdapterRef) -> None:
+        self._spawn(self._pin(ref))
 
     async def _pin(self, ref: AdapterRef) -> None:
         """Move a pin to a new version. After a passing fault, try again less and less often."""
@@ -304,20 +265,16 @@ class Registry:
                 log.warning("The new version of adapter %r is not pinned: %s", ref.name, error)
                 return
 
-    def _adopt(self, name: str, entry: RegistryEntry, seen: FolderState, state: EntryState) -> None:
-        self._versions.adopt(entry, seen, state)
-        # A pinned entry outlasts its folder, so the pin survives `rm -r` followed by a new copy.
-        if seen == FolderState() and not entry.pinned and name not in self._folders.named:
-            self._entries.pop(name, None)
-
     def _spawn(self, work: Coroutine[None, None, object]) -> None:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
 
-def _is_of(ref: AdapterRef | None, folder: Path) -> bool:
-    return ref is not None and Path(ref.path).resolve() == folder.resolve()
+def _is_same(one: Place | None, other: Place) -> bool:
+    if isinstance(one, Path) and isinstance(other, Path):
+        return one.resolve() == other.resolve()
+    return one == other
 
 
 def _log_left_out(name: str, info: AdapterInfo) -> None:

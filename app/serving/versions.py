@@ -6,12 +6,15 @@ It never waits, and never reads the disk. It tells the engine when a version is 
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 from adapters.errors import AdapterError
 from adapters.identity import AdapterRef
-from adapters.sources.folders import FolderState
+from adapters.sources.state import FolderState
 from app.serving.entry import EntryState, RegistryEntry
 from engines.protocol import Engine
+
+K = TypeVar("K")
 
 
 class Versions:
@@ -24,13 +27,13 @@ class Versions:
         """This counts the running requests for each name, over all its versions."""
         self._engine = engine
         # This counts the requests and loads that use each version.
-        self._users: Counter[str] = Counter()
+        self._users: Counter[AdapterRef] = Counter()
 
     @contextmanager
     def counted(self, ref: AdapterRef) -> Iterator[None]:
         """Count a use of this version. A replaced version is unloaded after its last use."""
         self.in_flight[ref.name] += 1
-        self._users[ref.version] += 1
+        self._users[ref] += 1
         try:
             yield
         except AdapterError as error:
@@ -40,7 +43,7 @@ class Versions:
             raise
         finally:
             _count_down(self.in_flight, ref.name)
-            users_left = _count_down(self._users, ref.version)
+            users_left = _count_down(self._users, ref)
             if users_left == 0 and ref.version not in self.current:
                 self._engine.unload_adapter(ref)
 
@@ -49,7 +52,7 @@ class Versions:
         if seen.ref != entry.ref:
             self.retire(entry)
         entry.ref, entry.error, entry.refusal = seen.ref, seen.conflict, None
-        entry.state, entry.copying = state, False
+        entry.stored, entry.state, entry.copying = seen.stored, state, False
         if seen.ref and not entry.unloaded:
             self.current[seen.ref.version] = entry
 
@@ -59,7 +62,7 @@ class Versions:
             del self.current[entry.ref.version]
             # If requests still use the version, `counted` unloads it after the last one. A pinned
             # version is unloaded at once, to give up its pin.
-            if entry.pinned or entry.ref.version not in self._users:
+            if entry.pinned or entry.ref not in self._users:
                 self._engine.unload_adapter(entry.ref)
         entry.info = None
 
@@ -69,8 +72,25 @@ class Versions:
     def in_memory(self, entry: RegistryEntry) -> bool:
         return bool(entry.ref and entry.validated and entry.ref.version in self._engine.residents)
 
+    def paths_in_use(self) -> set[str]:
+        pinned = {entry.ref.path for entry in self.current.values() if entry.ref and entry.pinned}
+        return pinned | {ref.path for ref in self._users}
 
-def _count_down(counter: Counter[str], key: str) -> int:
+    def paths_in_memory(self) -> set[str]:
+        entries = (self.current.get(version) for version in self._engine.residents)
+        return {entry.ref.path for entry in entries if entry and entry.ref}
+
+    def release(self, path: str) -> None:
+        """Make the next request for the adapter in this folder fetch and check its files again."""
+        for entry in self.current.values():
+            if entry.ref and entry.ref.path == path:
+                entry.state = EntryState.UNVALIDATED
+                # A version in memory still needs its folder, for its templates and its tokenizer.
+                if not entry.pinned:
+                    self._engine.unload_adapter(entry.ref)
+
+
+def _count_down(counter: Counter[K], key: K) -> int:
     """Subtract one and return what is left. A key that reaches zero is removed."""
     counter[key] -= 1
     left = counter[key]

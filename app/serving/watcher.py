@@ -7,12 +7,13 @@ pins and the engine's memory up to date. It polls because NFS reports no remote 
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Iterable
 
 from adapters.errors import AdapterUnavailableError
+from adapters.sources.combined import AdapterSources
 from adapters.sources.disk import SLOW_SECONDS
-from adapters.sources.folders import AdapterFolders
 from app.serving.entry import RegistryEntry
+from app.serving.refresher import Refresher
 from app.serving.versions import Versions
 
 WATCH_SECONDS = 1.0
@@ -27,16 +28,11 @@ log = logging.getLogger("loraplex")
 class Watcher:
     """It finds the names that need a refresh. It never waits long for any one folder."""
 
-    def __init__(
-        self,
-        folders: AdapterFolders,
-        versions: Versions,
-        refresh: Callable[[str], Awaitable[object]],
-    ) -> None:
-        self._folders = folders
+    def __init__(self, sources: AdapterSources, versions: Versions, refresher: Refresher) -> None:
+        self._sources = sources
         self._versions = versions
         self._entries = versions.entries
-        self._refresh = refresh
+        self._refresher = refresher
         self._refreshing: dict[str, asyncio.Task[None]] = {}
         self._next_catch_up = 0.0
 
@@ -81,11 +77,11 @@ class Watcher:
 
     async def refresh_names(self, patience: float | None = SLOW_SECONDS) -> None:
         """List the roots, add an entry for each new folder, and refresh those that are gone."""
-        names = await self._folders.list_names(patience)
+        names = await self._sources.list_names(patience)
         for name in names - self._entries.keys():
             self._entries[name] = RegistryEntry()
-        unlisted = self._entries.keys() - names - self._folders.named.keys()
-        groups = self._folders.groups
+        unlisted = self._entries.keys() - names - self._sources.named.keys()
+        groups = self._sources.groups
         # A folder that holds only other folders has an entry only if a request was told so.
         for name in unlisted & groups:
             if self._entries[name].unwanted:
@@ -93,23 +89,29 @@ class Watcher:
         if refreshes := self._start_refreshes(unlisted - groups):
             await asyncio.wait(refreshes, timeout=patience)
 
-    def _start_refreshes(self, names: Iterable[str]) -> list[asyncio.Task[None]]:
+    def refresh_soon(self, name: str) -> None:
+        """Refresh a name as a request would, but with nobody waiting."""
+        self._start_refreshes([name], validate=True)
+
+    def _start_refreshes(
+        self, names: Iterable[str], *, validate: bool = False
+    ) -> list[asyncio.Task[None]]:
         """Return a running refresh for each name. A name that has one gets no second."""
         tasks = []
         for name in names:
             if name not in self._refreshing:
-                self._refreshing[name] = asyncio.create_task(self._refresh_once(name))
+                self._refreshing[name] = asyncio.create_task(self._refresh_once(name, validate))
             tasks.append(self._refreshing[name])
         return tasks
 
-    async def _refresh_once(self, name: str) -> None:
+    async def _refresh_once(self, name: str, validate: bool) -> None:
         try:
-            await self._refresh(name)
+            await self._refresher.refresh(name, validate=validate)
         except AdapterUnavailableError:
-            pass  # The registry has logged it, and the entry stays as it was.
+            pass  # It has been logged, and the entry stays as it was.
         finally:
             del self._refreshing[name]
 
     async def _changed_names(self, names: list[str]) -> list[str]:
         known = {name: self._entries[name].ref for name in names if name in self._entries}
-        return await self._folders.changed_names(known)
+        return await self._sources.changed_names(known)

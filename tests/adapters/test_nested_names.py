@@ -9,7 +9,8 @@ import pytest
 from adapters.errors import AdapterError
 from adapters.sources import tree
 from adapters.sources.disk import Disk
-from adapters.sources.folders import AdapterFolders, FolderState
+from adapters.sources.folders import AdapterFolders
+from adapters.sources.state import FolderState
 from engines.readers import Readers
 
 CONFIG = "adapter_config.json"
