@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from adapters.identity import AdapterInfo, AdapterRef
+from adapters.sources.stores.stored import StoredAdapter
 
 
 class EntryState(Enum):
@@ -24,6 +25,8 @@ class RegistryEntry:
 
     ref: AdapterRef | None = None
     """This is the current version. It is None before the first refresh, and without a folder."""
+    stored: StoredAdapter | None = None
+    """If the current version is in an object store, these are its objects."""
     info: AdapterInfo | None = None
     error: str | None = None
     """This says why the name is unusable. Requests still try it, unless there is a `refusal`."""
@@ -33,6 +36,8 @@ class RegistryEntry:
     copying: bool = False
     """This is true while new files are being written. `ref` is then still the old version."""
     pinned: bool = False
+    requested: bool = False
+    """This is true once a request has used the name."""
     refreshed_at: float = 0.0
     """This is the monotonic time at which the last refresh began, or 0 before the first."""
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -44,6 +49,18 @@ class RegistryEntry:
     @property
     def unloaded(self) -> bool:
         return self.state is EntryState.UNLOADED
+
+    @property
+    def unusable(self) -> bool:
+        """Return whether the files were refused. A lack of room for sound files does not count."""
+        return bool(self.refusal or (self.error and not self.validated))
+
+    @property
+    def unwanted(self) -> bool:
+        """Return whether only a listing made this entry, and nothing is at work on it."""
+        if self.requested or self.pinned or self.lock.locked():
+            return False
+        return self.state is EntryState.UNVALIDATED
 
     @property
     def missing(self) -> bool:
