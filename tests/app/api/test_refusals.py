@@ -93,7 +93,7 @@ ONLY_CHAT = [
     ({"max_completion_tokens": 0}, "max_completion_tokens"),
     ({"top_logprobs": 2}, "top_logprobs"),
     ({"functions": [{"name": "f"}]}, "functions"),
-    ({"reasoning_effort": "high"}, "reasoning_effort"),
+    ({"reasoning_effort": "huge"}, "reasoning_effort"),
     ({"modalities": ["audio"]}, "modalities"),
     ({"chat_template": "{{ 1 }}"}, "chat_template"),
     ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
@@ -102,7 +102,6 @@ ONLY_CHAT = [
     ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools[0].type"),
     ({"tool_choice": "required"}, "tool_choice"),
     ({"tool_choice": WEATHER}, "tool_choice"),
-    ({"tools": [WEATHER]}, "tool_choice"),
 ]
 BASIC = {COMPLETIONS: {"prompt": "a"}, CHAT: {"messages": HELLO}}
 

@@ -57,4 +57,5 @@ def test_a_tool_grammar_is_plain_only_with_a_few_plain_tools():
 
     person = Person.model_json_schema()
     assert is_plain(person, None)
-    assert not is_plain(person, COSTLY["pattern"]) and not is_plain(*[person] * 20)
+    assert not is_plain(person, COSTLY["pattern"])
+    assert not is_plain(*[person | {"title": f"Person {index}"} for index in range(20)])

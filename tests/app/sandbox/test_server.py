@@ -18,7 +18,7 @@ from tests.support.server import Server, eventually
 def shared(tiny_model, tiny_adapters, tmp_path_factory):
     folder = tmp_path_factory.mktemp("templates")
     templates = {"huge": "{{ 'ab ' * 200000000 }}", "endless": ENDLESS}
-    templates["terse"] = "{{ tools | length }}"
+    templates["terse"] = "Tools: {% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}"
     for name, template in templates.items():
         shutil.copytree(tiny_adapters / "red", folder / name)
         (folder / name / "chat_template.jinja").write_text(template)
