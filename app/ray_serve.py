@@ -44,9 +44,13 @@ class Placement(BaseModel, frozen=True):
     """Once a replica has this many requests, Ray sends its adapters' requests to the others."""
 
 
+class _MixedAdapter(msgspec.Struct):
+    name: str
+
+
 class _Names(msgspec.Struct):
     model: str | None = None
-    lora: str | None = None
+    lora: str | list[_MixedAdapter] | None = None
 
 
 def routing_key(body: bytes, base_name: str, aliases: Sequence[str] = ()) -> str:
@@ -61,9 +65,12 @@ def routing_key(body: bytes, base_name: str, aliases: Sequence[str] = ()) -> str
         # The replica will tell the client what is wrong with the body.
         return ""
     base_names = [base_name, *aliases]
-    if not names.lora and (names.model or base_name) in base_names:
+    lora = names.lora
+    if isinstance(lora, list):
+        lora = ",".join(part.name for part in lora)
+    if not lora and (names.model or base_name) in base_names:
         return ""
-    name = names.lora or without_base(names.model or "", base_names)
+    name = lora or without_base(names.model or "", base_names)
     return str(zlib.crc32(name.encode()) % ROUTING_KEYS)
 
 

@@ -30,6 +30,10 @@ CHOICES = 1024
 TOP_LOGPROBS = 20
 LOGPROB_TOKEN_IDS = 128
 
+MIXED_ADAPTERS = 8
+MIX_SCALE = 100
+"""A scale in a mix may be this far from zero."""
+
 STOP_STRINGS = 64
 STOP_TOKEN_IDS = 256
 BAD_WORDS = 256

@@ -9,13 +9,16 @@ from msgspec import Struct, field, structs
 
 from engines.protocol import FinishReason, Logprobs, Request
 
+Mix = tuple[tuple[str, float], ...]
+"""A request's weighted mix lists each adapter's name and scale."""
+
 
 @dataclass(frozen=True)
 class RequestHead:
     """The head is what admission needs to know of a request, before any prompt is tokenized."""
 
     model: str | None
-    lora: str | None
+    lora: str | Mix | None
     choices: int
     """This counts the choices of all prompts together."""
     stream: bool

@@ -12,11 +12,9 @@ from typing import Literal
 
 from adapters.sources.folders import printable
 from app.errors import ApiError
-from app.generation.job import RequestHead
 from app.observability.metrics import Metrics, Outcome
 from app.observability.remedies import QueueLimit, queue_message
 from app.serving.lifecycle import Lifecycle
-from app.serving.names import without_base
 from app.serving.tenant import OPERATOR, Tenant
 from app.settings import Settings
 from engines.protocol import Summary
@@ -134,7 +132,6 @@ class Admission:
         """This is the `time.perf_counter()` at which a token last came, or an idle spell ended."""
         # The keys are a tenant's name and a model, or None for all its models together.
         self._loads: dict[tuple[str, str | None], _Load] = {}
-        self._base_names = settings.base_names
         self._max_running = max_running
         self._metrics = metrics
         self._lifecycle = lifecycle
@@ -193,10 +190,10 @@ class Admission:
             self.queued_by_adapter[model] += 1
         return ticket
 
-    def count_unusable(self, head: RequestHead) -> None:
+    def count_unusable(self, adapter: str) -> None:
         """Count a request that was refused before admission because its adapter is unusable."""
         # Such a folder's name may not be text, which would break every later scrape.
-        name = printable(head.lora or without_base(head.model or "", self._base_names))
+        name = printable(adapter)
         self._metrics.count_request(name, "refused")
         self._metrics.count_refusal(name, "invalid")
 

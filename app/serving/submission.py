@@ -9,10 +9,13 @@ from contextlib import ExitStack, asynccontextmanager, closing
 from adapters.errors import AdapterChangedError, AdapterError, AdapterUnavailableError
 from adapters.identity import AdapterRef
 from app.errors import ApiError
+from app.generation.features import require_feature
 from app.generation.job import GenerationJob, RequestHead
 from app.generation.run import Run
 from app.observability.metrics import Outcome
+from app.serving import mixes
 from app.serving.admission import Ticket
+from app.serving.names import UnusableAdapterError
 from app.serving.service import Service
 from app.serving.tenant import Tenant
 from app.serving.wall import owned_by, resolve_adapter
@@ -42,10 +45,11 @@ async def submit(
     """
     try:
         adapter = await resolve_adapter(service.registry, tenant, head.model, head.lora)
-    except ApiError as error:
-        if error.code == "invalid_adapter":
-            service.admission.count_unusable(head)
+    except UnusableAdapterError as error:
+        service.admission.count_unusable(error.name)
         raise
+    if adapter and adapter.parts:
+        require_feature(service.engine.info, "mix", "lora", called="A mix of adapters")
     name = adapter.name if adapter else service.registry.base_name
     ticket = service.admission.admit(
         name, arrived=arrived, adapter=adapter is not None, choices=head.choices, tenant=tenant
@@ -60,10 +64,11 @@ async def submit(
                     run = await _attempt(service, ticket, adapter, build_job, held)
                     break
                 except AdapterChangedError:
-                    if attempt == _ATTEMPTS:
+                    if attempt == _ATTEMPTS or adapter is None:
                         raise
                     held.close()
-                    await service.registry.refresh(name)
+                    for part in mixes.parts_of(adapter):
+                        await service.registry.refresh(part.name)
                     adapter = await resolve_adapter(service.registry, tenant, head.model, head.lora)
             assert run
             ticket.on_prompt(run.prompt_tokens)
@@ -100,7 +105,7 @@ async def _attempt(
     held: ExitStack,
 ) -> Run:
     """Submit the request once. Closing `held` cancels it and releases its adapter."""
-    held.enter_context(service.registry.using(adapter))
+    held.enter_context(mixes.using(service.registry, adapter))
     job = await build_job(adapter)
     grammar = job.request.sampling.guide
     if grammar and not grammar.plain:

@@ -7,12 +7,15 @@ import hmac
 import json
 import secrets
 from dataclasses import dataclass
+from functools import partial
 
 from msgspec import structs
 
 from adapters.identity import AdapterRef
 from app.errors import ApiError
+from app.generation.job import Mix
 from app.serving.entry import RegistryEntry
+from app.serving.mixes import resolve_mix
 from app.serving.names import choose_adapter, not_found
 from app.serving.registry import Registry
 from app.serving.tenant import OPERATOR, Tenant
@@ -22,13 +25,16 @@ _SALT_SECRET = secrets.token_bytes(32)
 
 
 async def resolve_adapter(
-    registry: Registry, tenant: Tenant, model: str | None, lora: str | None
+    registry: Registry, tenant: Tenant, model: str | None, lora: str | Mix | None
 ) -> AdapterRef | None:
     """Return the adapter version that a tenant's request names, or None for the base model.
 
     This raises what `Registry.resolve` does. For a name that the tenant may not see, the disk is
     not asked, so neither the answer nor its time depends on whether the adapter exists.
     """
+    if isinstance(lora, tuple):
+        resolve_part = partial(resolve_adapter, registry, tenant, None)
+        return await resolve_mix(model, lora, registry.base_names, resolve_part)
     if tenant is OPERATOR:
         return await registry.resolve(model, lora)
     name, param = choose_adapter(model, lora, registry.base_names, _KnownTo(tenant, registry))

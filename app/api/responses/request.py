@@ -23,7 +23,7 @@ def generation_request(body: ResponseBody) -> GenerationRequest:
         reasoning_effort=body.reasoning.effort,
         thinking_token_budget=body.thinking_token_budget,
     )
-    head = RequestHead(body.model, body.lora, 1, body.stream)
+    head = RequestHead(body.model, body.chosen_lora, 1, body.stream)
     return replace(
         chat_input.generation_request(chat, head, separate_reasoning=True),
         prompt_field="input",

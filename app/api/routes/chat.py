@@ -32,7 +32,7 @@ async def create_chat_completion(request: Request) -> Response:
     body = await read_body(request, ChatBody)
     if body.top_logprobs and not body.logprobs:
         raise ApiError("`top_logprobs` needs `logprobs: true`.", param="top_logprobs")
-    head = RequestHead(body.model, body.lora, body.n, body.stream)
+    head = RequestHead(body.model, body.chosen_lora, body.n, body.stream)
     return Reply(_Chat(service_of(request), body, head), head)
 
 

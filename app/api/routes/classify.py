@@ -34,7 +34,7 @@ async def classify(request: Request) -> Response:
     """Score texts, or a conversation, with an adapter's classifier or reward head."""
     service, body = service_of(request), await read_body(request, ClassifyBody)
     require_feature(service.engine.info, "classify", "model", called="A classifier head")
-    head = RequestHead(body.model, body.lora, max(len(body.inputs), 1), stream=False)
+    head = RequestHead(body.model, body.chosen_lora, max(len(body.inputs), 1), stream=False)
     return Reply(_Classification(service, body), head)
 
 

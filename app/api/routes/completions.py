@@ -36,7 +36,7 @@ router = APIRouter(tags=["OpenAI"])
 async def create_completion(request: Request) -> Response:
     """Continue one or more prompts."""
     body = await read_body(request, CompletionBody)
-    head = RequestHead(body.model, body.lora, _count_choices(body), body.stream)
+    head = RequestHead(body.model, body.chosen_lora, _count_choices(body), body.stream)
     params = await offload(body.sampling_params, when=body.grammar_field is not None)
     return Reply(_Completion(service_of(request), body, params), head)
 

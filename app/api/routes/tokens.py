@@ -28,7 +28,9 @@ router = APIRouter(tags=["Tokens"])
 async def tokenize(request: Request) -> Response:
     """Return the token ids that a generating route would make of a prompt or a conversation."""
     service, body = service_of(request), await read_body(request, TokenizeBody)
-    adapter = await resolve_adapter(service.registry, tenant_of(request), body.model, body.lora)
+    adapter = await resolve_adapter(
+        service.registry, tenant_of(request), body.model, body.chosen_lora
+    )
     tokenizer = service.tokenizer
     if body.prompt is None:
         text = await unless_client_leaves(request, _chat_prompt(service, body, adapter))
@@ -62,7 +64,7 @@ async def tokenize(request: Request) -> Response:
 async def detokenize(request: Request) -> Response:
     """Return the text of some token ids, special tokens included."""
     service, body = service_of(request), await read_body(request, DetokenizeBody)
-    await resolve_adapter(service.registry, tenant_of(request), body.model, body.lora)
+    await resolve_adapter(service.registry, tenant_of(request), body.model, body.chosen_lora)
     if len(body.tokens) > _limit(service):
         raise _too_long("tokens", _limit(service))
 

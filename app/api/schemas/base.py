@@ -16,6 +16,7 @@ from pydantic import (
 
 from app.api import limits
 from app.errors import ApiError
+from app.generation.job import Mix
 
 T = TypeVar("T")
 
@@ -98,8 +99,30 @@ class Wire(BaseModel):
         return kept
 
 
+class MixedAdapter(Wire):
+    name: Word
+    scale: Annotated[float, Field(ge=-limits.MIX_SCALE, le=limits.MIX_SCALE)] = 1.0
+
+
+Lora = Annotated[
+    Word | Annotated[Items[MixedAdapter], Field(max_length=limits.MIXED_ADAPTERS)],
+    expecting(
+        f"an adapter's name, or a list of up to {limits.MIXED_ADAPTERS} objects, each with a "
+        f"`name` and a `scale` from -{limits.MIX_SCALE} to {limits.MIX_SCALE}"
+    ),
+]
+
+
 class Addressed(Wire):
     """This body names a model."""
 
     model: Word | None = Field(None, description="The base model, an adapter, or `BASE:ADAPTER`.")
-    lora: Word | None = Field(None, description="An adapter, when `model` is the base model.")
+    lora: Lora | None = Field(
+        None, description="An adapter or a weighted mix, when `model` is the base model."
+    )
+
+    @property
+    def chosen_lora(self) -> str | Mix | None:
+        if isinstance(self.lora, list):
+            return tuple((part.name, part.scale) for part in self.lora) or None
+        return self.lora

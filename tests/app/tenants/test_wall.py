@@ -36,6 +36,7 @@ ROUTES = {
     "POST /v1/completions": Route(SHORT | {"prompt": "a"}, named=True),
     "POST /v1/chat/completions": Route(SHORT | {"messages": HELLO, "stream": True}, named=True),
     "POST /v1/responses": Route({"input": "a", "max_output_tokens": 16}, named=True),
+    "POST /classify": Route({"input": "a"}, own=400, named=True),
     "POST /tokenize": Route({"messages": HELLO}, named=True),
     "POST /detokenize": Route({"tokens": [5]}, named=True),
     "POST /v2/models/{name}/generate": Route(SHORT | {"text_input": "a"}, named=True),
@@ -66,6 +67,8 @@ NAMINGS = [
     {"model": NAME, "lora": NAME},
     {"model": NAME, "lora": OWN},
     {"model": OWN, "lora": NAME},
+    {"lora": [{"name": OWN, "scale": 0.5}, {"name": NAME, "scale": 0.5}]},
+    {"model": NAME, "lora": [{"name": OWN, "scale": 0.5}]},
 ]
 """The first is the plain one, which must give the statuses of `ROUTES`."""
 HIDDEN = [THEIRS, "globex-broken", "globex-unloaded", "globex", f"acme/%2E%2E/{THEIRS}"]
