@@ -54,12 +54,19 @@ def test_a_choice_is_replayed_by_its_seed(server):
         {"logprobs": 0, "echo": True},
         {"logprobs": 0, "temperature": 0.5},
         {"model": "blue"},
+        {"extra": {"lora": [{"name": "red", "scale": 0.5}]}},
     ],
     ids=str,
 )
 def test_what_the_release_cannot_do_is_a_400_that_names_it(server, fields, stream):
     with pytest.raises(openai.BadRequestError, match=r"TensorRT-LLM 1\.2\.1"):
         complete(server, stream=stream, **fields)
+
+
+def test_classifying_is_refused_by_name(server):
+    error = server.http.post("/classify", json={"model": "red", "input": "a"}).json()["error"]
+    assert error["code"] == "unsupported_parameter"
+    assert "A classifier head is not supported by the engine (TensorRT-LLM" in error["message"]
 
 
 def test_a_forced_tool_call_follows_its_schema(server):

@@ -6,7 +6,8 @@ from adapters.errors import AdapterError
 from adapters.sources.files import ref_of
 from tests.adapters.variants import PLAIN, VARIANTS
 from tests.engines.contract.harness import PROMPT, running
-from tests.support.models import make_model
+from tests.support.classifiers import make_classifier
+from tests.support.models import make_adapter, make_model
 from tests.support.oracle import Oracle
 
 
@@ -35,3 +36,12 @@ async def test_anything_more_is_refused(engine, model, tmp_path, name):
     VARIANTS[name](model, tmp_path / name)
     with pytest.raises(AdapterError, match=r"1\.2\.1 would not apply .* --engine native"):
         await engine.ask(adapter=ref_of(name, tmp_path / name))
+
+
+async def test_heads_and_activated_lora_are_refused_by_name(engine, model, tmp_path):
+    for words, folder in {
+        "classifier head": make_classifier(model, tmp_path / "head", labels=2),
+        "activated LoRA": make_adapter(model, tmp_path / "alora", alora_invocation_tokens=[5]),
+    }.items():
+        with pytest.raises(AdapterError, match=f"would not apply .*{words}"):
+            await engine.ask(adapter=ref_of(folder.name, folder))
