@@ -16,10 +16,9 @@ def check_activated(adapter: Adapter, spec: ModelSpec) -> None:
             f"{option} with token {max(tokens)}, but the model has {spec.vocab} tokens. Serve the "
             "base model that the adapter was trained on."
         )
-    faults = [f"a fully trained {name}" for name in adapter.replaced]
+    faults = ["LoRA on the embedding"] if spec.embedding in adapter.low_rank else []
+    faults += [f"a fully trained {name}" for name in adapter.replaced]
     faults += [f"trainable tokens in {name}" for name in adapter.token_rows]
-    if spec.embedding in adapter.low_rank:
-        faults.append("LoRA on the embedding")
     if any(update.magnitude is not None for update in adapter.low_rank.values()):
         faults.append("DoRA")
     if adapter.classifier is not None:
