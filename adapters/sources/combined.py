@@ -1,5 +1,6 @@
 """This module looks a name up in all the sources: the folders, the stores and the given names."""
 
+import asyncio
 from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager, nullcontext
 from pathlib import Path
@@ -10,6 +11,9 @@ from adapters.sources.folders import AdapterFolders, conflict_of
 from adapters.sources.state import FolderState, Place
 from adapters.sources.stores.source import AdapterStores
 from adapters.sources.stores.stored import StoredAdapter, is_stored_name
+
+_BATCH = 200
+"""Other tasks get a turn after this many names."""
 
 
 class AdapterSources:
@@ -72,7 +76,9 @@ class AdapterSources:
     async def changed_names(self, known: Mapping[str, AdapterRef | None]) -> list[str]:
         """Return the names that no longer stand for the version given. No store is asked."""
         changed, local, folders = [], {}, {}
-        for name, ref in known.items():
+        for count, (name, ref) in enumerate(known.items(), 1):
+            if count % _BATCH == 0:
+                await asyncio.sleep(0)
             place = self.named.get(name)
             if isinstance(place, Path):
                 local[name], folders[name] = ref, place

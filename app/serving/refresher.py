@@ -105,10 +105,11 @@ class Refresher:
             await _refusal_of(self._download(seen.stored))
 
     async def _make_usable(self, entry: RegistryEntry) -> None:
+        if entry.validated and entry.stored:
+            # A copy that has lost files is made again, and must then be validated again.
+            await self._download(entry.stored)
         if entry.state is EntryState.UNVALIDATED:
             await self._validate(entry, thorough=True)
-        elif entry.validated and entry.stored:
-            await self._download(entry.stored)  # This restores a copy that has lost files.
 
     async def _download(self, stored: StoredAdapter) -> None:
         async with self._sources.holding(stored):

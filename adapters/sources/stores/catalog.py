@@ -17,6 +17,7 @@ from adapters.sources.faults import FaultLog
 from adapters.sources.files import FILES
 from adapters.sources.paths import MAX_DEPTH, is_subfolder_name
 from adapters.sources.stores.client import (
+    BAD_KEY,
     SILENCE_SECONDS,
     BadKeyError,
     Page,
@@ -70,7 +71,7 @@ class Catalog:
         self._update: asyncio.Task[None] | None = None
         self._next_update = 0.0
         self._down_until, self._down_because = 0.0, ""
-        self._reported: set[str] = set()
+        self._unlistable: set[str] = set()
 
     def close(self) -> None:
         if self._update:
@@ -132,8 +133,9 @@ class Catalog:
     async def _list(self) -> None:
         began = time.monotonic()
         found: dict[str, dict[str, StoredFile]] = defaultdict(dict)
+        unlistable: set[str] = set()
         try:
-            async for page in self._walk(""):
+            async for page in self._walk("", unlistable):
                 for key, stored in page.items():
                     if parts := split_key(key):
                         found[parts[0]][parts[1]] = stored
@@ -141,6 +143,10 @@ class Catalog:
             self._faults.note(self.client.url, error)
             self._next_update = time.monotonic() + POLL_SECONDS
             return
+        for folder in unlistable - self._unlistable:
+            where = f"{self.client.url}/{folder}"
+            log.warning("%r cannot be listed: %s. Delete that object.", where, BAD_KEY)
+        self._unlistable = unlistable
         for index, folder in enumerate(found.keys() | self.sightings.keys()):
             if folder in found or not self._is_unlistable(folder):
                 self._record(folder, found.get(folder, {}), began)
@@ -149,32 +155,28 @@ class Catalog:
         now = time.monotonic()
         self._next_update = now + max(POLL_SECONDS, 10 * (now - began))
 
-    async def _walk(self, folder: str) -> AsyncIterator[Page]:
+    async def _walk(self, folder: str, unlistable: set[str]) -> AsyncIterator[Page]:
         """Yield the objects below a folder. A key that is not a path hides only its own folder."""
         try:
             async for page in self.client.list_all(folder):
                 yield page
-            self._reported.discard(folder)
             return
         except BadKeyError:
             pass
         try:
             page, subfolders = await self.client.list_folder(folder)
-        except BadKeyError as error:
-            if folder not in self._reported:
-                self._reported.add(folder)
-                where = f"{self.client.url}/{folder}"
-                log.warning("%r cannot be listed: %s. Delete that object.", where, error.cause)
+        except BadKeyError:
+            unlistable.add(folder)
             return
         yield page
         for subfolder in subfolders:
             # One level more than names have is needed for an adapter's own subfolders.
             if subfolder.count("/") <= MAX_DEPTH and is_subfolder_name(subfolder.split("/")[-1]):
-                async for page in self._walk(subfolder):
+                async for page in self._walk(subfolder, unlistable):
                     yield page
 
     def _is_unlistable(self, folder: str) -> bool:
-        return any(not bad or f"{folder}/".startswith(f"{bad}/") for bad in self._reported)
+        return any(not bad or f"{folder}/".startswith(f"{bad}/") for bad in self._unlistable)
 
     def _record(self, folder: str, files: dict[str, StoredFile], began: float) -> None:
         """Take in what a look found, unless a later look has already ended."""

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 SILENCE_SECONDS = 10
 """A store that sends nothing for this long counts as down."""
+BAD_KEY = "a key has an empty part, '.', '..' or a control character"
 _PAGE = 500
 _CHUNK_BYTES = 4 * 2**20
 _ADVICE = {
@@ -125,7 +126,7 @@ def _explain(error: Exception) -> StoreError:
     from obstore.exceptions import InvalidPathError
 
     if isinstance(error, InvalidPathError):
-        return BadKeyError("a key has an empty part, '.', '..' or a control character")
+        return BadKeyError(BAD_KEY)
     text = str(error)
     if status := re.search(r"status code: ([45]\d\d)", text):
         code = re.search(r"<Code>([A-Za-z]{1,60})</Code>", text)

@@ -71,7 +71,7 @@ class AdapterStores:
 
     def states(self, name: str, url: str | None = None) -> list[FolderState]:
         """Return what each store was last seen to hold for a name, or for the URL given to it."""
-        if not (url or is_stored_name(name)):
+        if not (self._catalogs and (url or is_stored_name(name))):
             return []
         sightings = [catalog.sightings[folder] for catalog, folder in self.known(url or name)]
         # Stores may overlap, and then list one folder twice.

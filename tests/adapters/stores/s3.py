@@ -3,6 +3,7 @@
 Every client gets its endpoint and credentials, so none looks for them anywhere else.
 """
 
+import os
 import socket
 import subprocess
 import sys
@@ -13,25 +14,32 @@ import psutil
 from tests.support.server import eventually, free_port
 
 BUCKET = "bucket"
-KEY, SECRET, TOKEN = "AKIAKEYFORTHETEST", "secret-for-the-test", "token-for-the-test"
+KEY, SECRET, TOKEN = "AKIASECRETKEYID", "SECRET-key", "SECRET-token"
+
+
+def lead_clients_to(patch, endpoint):
+    """Replace all that the environment says about AWS and proxies."""
+    for name in list(os.environ):
+        if name.startswith("AWS_") or "proxy" in name.lower():
+            patch.delenv(name)
+    patch.setenv("AWS_ENDPOINT_URL", endpoint)
+    patch.setenv("AWS_ACCESS_KEY_ID", KEY)
+    patch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
+    patch.setenv("AWS_SESSION_TOKEN", TOKEN)
+    patch.setenv("AWS_REGION", "us-east-1")
+    patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
 
 
 class S3:
-    def __init__(self, log):
+    def __init__(self, log, patch):
         import boto3
 
         self._port, self._log = free_port(), log
-        endpoint = f"http://127.0.0.1:{self._port}"
-        self.variables = {
-            "AWS_ENDPOINT_URL": endpoint,
-            "AWS_ACCESS_KEY_ID": KEY,
-            "AWS_SECRET_ACCESS_KEY": SECRET,
-            "AWS_SESSION_TOKEN": TOKEN,
-            "AWS_REGION": "us-east-1",
-        }
+        self.endpoint = f"http://127.0.0.1:{self._port}"
+        lead_clients_to(patch, self.endpoint)
         self.client = boto3.client(
             "s3",
-            endpoint_url=endpoint,
+            endpoint_url=self.endpoint,
             aws_access_key_id=KEY,
             aws_secret_access_key=SECRET,
             region_name="us-east-1",

@@ -11,7 +11,7 @@ from app.serving.adapter_flags import check_adapter_flags
 from app.settings import Settings
 from tests.adapters.folders import CONFIG, WEIGHTS, train
 from tests.adapters.serving import Stream, admin, ask, cards, check, models, put, refusal
-from tests.adapters.stores.s3 import BUCKET, KEY, SECRET, TOKEN
+from tests.adapters.stores.s3 import BUCKET, KEY, S3, SECRET, TOKEN
 from tests.support.server import Server, eventually
 
 pytestmark = pytest.mark.external
@@ -20,6 +20,13 @@ URL = f"s3://{BUCKET}/team/adapters"
 PREFIX = "team/adapters"
 MANY = [f"many/{index:04}" for index in range(1100)]
 COPIES = 4
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    log = tmp_path_factory.mktemp("s3") / "log"
+    with pytest.MonkeyPatch.context() as patch, S3(log, patch) as running:
+        yield running
 
 
 @pytest.fixture(scope="module")
@@ -163,7 +170,7 @@ def test_keys_that_are_no_paths_hide_only_their_own_folder(live, s3, versions, o
         s3.put(key)
     s3.put_folder(versions[1], f"{PREFIX}/zz-after")
     eventually(lambda: "zz-after" in models(live), timeout=240)
-    assert "odd' cannot be listed" in live.log and set(MANY) < set(models(live))
+    assert "odd' cannot be listed" in live.log and set(MANY) < set(cards(live))
     check(ask(live, "zz-after"), oracles[1])
     assert not list(scratch.parent.rglob("escaped"))
     s3.delete(*bad)

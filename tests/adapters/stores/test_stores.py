@@ -4,10 +4,13 @@ import asyncio
 import errno
 import sys
 import tempfile
+import traceback
 from contextlib import aclosing
 from pathlib import Path
 
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
 from obstore.store import MemoryStore
 
 from adapters.errors import (
@@ -21,6 +24,7 @@ from adapters.sources.stores import catalog, client, copies, download
 from adapters.sources.stores.scratch import Scratch
 from app.serving.adapter_flags import make_sources, open_disk
 from app.settings import Settings
+from tests.adapters.stores.s3 import lead_clients_to
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -102,6 +106,24 @@ def test_without_the_library_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "obstore.store", None)
     with pytest.raises(AdapterError, match=r"pip install '\.\[stores\]'"):
         client.StoreClient("s3://bucket")
+
+
+async def test_an_error_has_nothing_of_an_answer_that_quotes_the_credentials(monkeypatch):
+    async def refuse(request):
+        """Amazon S3 quotes the request's headers when it refuses a signature."""
+        assert "SECRET" in str(request.headers)
+        text = f"<Error><Code>SignatureDoesNotMatch</Code><Headers>{request.headers}</Headers>"
+        return web.Response(status=403, text=f"{text}</Error>")
+
+    async with RawTestServer(refuse, host="127.0.0.1") as server:
+        lead_clients_to(monkeypatch, f"http://127.0.0.1:{server.port}")
+        bucket = client.StoreClient("s3://bucket")
+        for call in anext(bucket.list_all()), bucket.list_folder("a"), anext(bucket.read("a/b")):
+            with pytest.raises(
+                AdapterUnavailableError, match="403 SignatureDoesNotMatch"
+            ) as caught:
+                await call
+            assert "SECRET" not in "".join(traceback.format_exception(caught.value))
 
 
 async def test_names_follow_the_rules_for_folders(store, sources):

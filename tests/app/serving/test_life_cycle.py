@@ -255,8 +255,9 @@ def test_a_runs_folder_is_served_as_it_lies(live, folder, versions, oracles):
     check(ask(live, second), oracles[1])
     assert first in refusal(ask(live, run))
     assert live.http.get(f"/v1/models/{first}").json()["id"] == first
+    fields = {"text_input": "the fox", "max_tokens": 1}
     for path in first, f"{first}/versions/1", first.replace("/", "%2F"):
-        answer = live.http.post(f"/v2/models/{path}/generate", json={"text_input": "the fox"})
+        answer = live.http.post(f"/v2/models/{path}/generate", json=fields)
         assert answer.json()["model_name"] == first
     put(versions[2], folder)
     eventually(lambda: {run, first, second} <= set(models(live)))
