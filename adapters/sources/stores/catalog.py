@@ -81,7 +81,7 @@ class Catalog:
         """Raise an `AdapterError` for the operator if the store cannot be listed."""
         url = self.client.url
         try:
-            page = await anext(self.client.list_all(), {})
+            page: Page = await anext(self.client.list_all(), {})
         except BadKeyError:
             return
         except StoreError as error:
