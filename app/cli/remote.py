@@ -24,6 +24,16 @@ ApiKey = Annotated[
         help="The server's bearer key.",
     ),
 ]
+AdminKey = Annotated[
+    str | None,
+    typer.Option(
+        "--api-key",
+        "--admin-key",
+        envvar=["LORAPLEX_ADMIN_KEY", "LORAPLEX_API_KEY", VLLM_KEY_VARIABLE],
+        metavar="KEY",
+        help="The server's admin key, or a tenant's key.",
+    ),
+]
 
 
 def server_root(url: str) -> str:

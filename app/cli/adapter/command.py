@@ -1,4 +1,4 @@
-"""This module defines the commands `loraplex adapter inspect`, `convert` and `verify`."""
+"""This module defines the commands `loraplex adapter inspect`, `convert`, `verify` and `push`."""
 
 import asyncio
 import json
@@ -14,12 +14,12 @@ from adapters.errors import AdapterError, LoraplexError
 from adapters.sources.files import find_files, read_json
 from adapters.sources.folders import absolute
 from adapters.sources.hub import fetch_adapter
-from app.cli.remote import ApiKey, Url, auth_headers, server_root
+from app.cli.remote import AdminKey, ApiKey, Url, auth_headers, server_root
 
 if TYPE_CHECKING:
     from app.cli.adapter.describe import Description
 
-commands = typer.Typer(no_args_is_help=True, help="Inspect, convert and verify adapters.")
+commands = typer.Typer(no_args_is_help=True, help="Inspect, convert, verify and push adapters.")
 
 PROMPTS = (
     "Write a poem about the rain.",
@@ -143,6 +143,23 @@ def verify(
     )
     show_report(report)
     raise typer.Exit(0 if report.passed else 1)
+
+
+@commands.command()
+def push(
+    url: Url,
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The adapter's name on the server.")],
+    path: Annotated[
+        str, typer.Argument(metavar="FOLDER", help="An adapter's folder, a checkpoint or a Hub id.")
+    ],
+    key: AdminKey = None,
+) -> None:
+    """Upload an adapter to a server that has --upload-dir. Exit 1 if it is refused."""
+    from app.cli.adapter.push import push as upload
+
+    card = upload(server_root(url), auth_headers(key), name, fetch_adapter(path))
+    ranks = ", ".join(map(str, card.ranks or ())) or "none"
+    print(f"Pushed {card.name}: ranks {ranks}; digest {card.digest}")
 
 
 def _named_model(folder: Path) -> str:
