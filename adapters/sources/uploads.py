@@ -15,10 +15,9 @@ from pathlib import Path
 from adapters.errors import AdapterError
 from adapters.sources.faults import is_file
 from adapters.sources.files import FILES, PEFT_CONFIG
-from adapters.sources.listing import is_subfolder_name
+from adapters.sources.paths import MAX_DEPTH, is_subfolder_name
 from adapters.sources.staging import PREFIX, Staging, lock_file
 
-MAX_DEPTH = 3
 _MAX_PART_BYTES = 255
 _DELETED = ".deleted-"
 
@@ -54,8 +53,7 @@ class UploadFolder:
         self.root = root
 
     def prepare(self) -> None:
-        """Make the folder, clear away what killed servers left in it, and try to write there."""
-        self.root.mkdir(parents=True, exist_ok=True)
+        """Clear away what killed servers left in the folder, and try to write there."""
         for folder in list(self.root.glob(f"{_DELETED}*")):
             shutil.rmtree(folder, ignore_errors=True)
         with self.locked():

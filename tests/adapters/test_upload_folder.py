@@ -18,7 +18,7 @@ from tests.support.server import ROOT
 @pytest.fixture
 def folder(tmp_path):
     uploads = UploadFolder(tmp_path / "uploads")
-    uploads.prepare()
+    uploads.root.mkdir()
     return uploads
 
 

@@ -62,11 +62,6 @@ async def _authorize(request: Request, name: str) -> Uploads:
         raise _forbidden("Your key may not upload or delete adapters. It needs `upload = true`.")
     elif not name.startswith(f"{tenant.name}/"):
         raise _forbidden(f"Your key may change only names that begin with '{tenant.name}/'.")
-    elif not tenant.sees(name):
-        raise _forbidden(
-            "Your key could not call an adapter of this name. Choose a name that its `adapters` "
-            f"patterns match, or have '{tenant.name}/*' added to them."
-        )
     return uploads
 
 
