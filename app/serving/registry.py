@@ -8,8 +8,9 @@ was current when it arrived.
 import asyncio
 import logging
 import time
-from collections.abc import Coroutine, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from weakref import WeakValueDictionary
@@ -18,6 +19,7 @@ from adapters.errors import AdapterError, AdapterUnavailableError, LoraplexError
 from adapters.identity import AdapterInfo, AdapterRef
 from adapters.sources.folders import SETTLE_SECONDS, AdapterFolders, FolderState
 from adapters.sources.hub import fetch_adapter
+from adapters.sources.paths import holds_adapter
 from adapters.sources.precheck import check_files, check_tokens
 from app.generation.tokenizer import Tokenizer
 from app.serving.adapter_flags import NO_SUCH_PIN, blaming, fetch_for_client, open_disk
@@ -186,6 +188,48 @@ class Registry:
                     if name in self._from_flags:
                         self._folders.named[name] = self._from_flags[name]
                     self._adopt(name, entry, await self._folders.state(name), EntryState.UNLOADED)
+
+    async def is_served_from_elsewhere(self, name: str, folder: Path) -> bool:
+        """Return whether the name stands for an adapter in any other folder than this one."""
+        seen = await self._folders.state(name)
+        if seen.conflict or name in self._folders.named:
+            return True
+        if not seen.ref or Path(seen.ref.path) == folder:
+            return False
+        return await self._disk.look(seen.ref, partial(holds_adapter, Path(seen.ref.path)))
+
+    async def try_out(self, ref: AdapterRef) -> AdapterInfo:
+        """Check a folder and have the engine read it, without serving it."""
+        await self._disk.look(ref, partial(self._validate_files, ref, True))
+        with self._versions.counted(ref):
+            return await self._engine.load_adapter(ref)
+
+    async def swap(
+        self, name: str, move: Callable[[], Awaitable[None]], *, checked: AdapterInfo | None
+    ) -> RegistryEntry:
+        """Let `move` replace or remove a name's folder, and return a copy of its entry after that.
+
+        Requests wait for the move, but not for the files to settle. `checked` is what `try_out`
+        said of the new files.
+        """
+        async with self._admin.setdefault(name, asyncio.Lock()):
+            # An entry that was refreshed and has no folder is not listed.
+            absent = RegistryEntry(refreshed_at=time.monotonic())
+            entry = self._entries.setdefault(name, absent)
+            async with entry.lock:
+                await move()
+                began, seen = time.monotonic(), await self._folders.state(name)
+                self._entries[name], entry.refreshed_at = entry, began
+                state = EntryState.VALIDATED if checked and seen.ref else EntryState.UNVALIDATED
+                self._adopt(name, entry, seen, state)
+                entry.info = checked
+            if checked and seen.ref and entry.pinned:
+                self._spawn(self._pin(seen.ref))
+            elif checked and seen.ref:
+                # The version is in place by now, so a failure to load it is left to its requests.
+                with suppress(AdapterError), self._versions.counted(seen.ref):
+                    await self._engine.load_adapter(seen.ref)
+            return replace(entry)
 
     async def _locate(self, path: str) -> Path:
         """Return the folder that a client's `path` stands for, if the flags let it name that."""
