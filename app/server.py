@@ -107,10 +107,15 @@ class Server:
 
         from app.serving.registry import Registry
         from app.serving.service import Service
+        from app.serving.uploads import Uploads
 
         self._registry = registry = Registry(settings, engine, tokenizer)
         self._cleanup.push_async_callback(registry.close)
         await registry.start()
+        uploads = None
+        if settings.upload_dir:
+            uploads = Uploads(settings, registry, tokenizer, sandbox)
+            self._cleanup.callback(uploads.close)
         admission = Admission(settings, self._metrics, self.lifecycle, engine.info.max_num_seqs)
         app.state.service = service = Service(
             settings,
@@ -124,6 +129,7 @@ class Server:
             sandbox,
             defaults,
             self._keyring,
+            uploads,
         )
         self._middleware.app = app
         self.lifecycle.enter("ready")
@@ -180,7 +186,9 @@ def engine_config(
         eos_token_ids=tokenizer.eos_token_ids,
         unknown_token_ids=tokenizer.unknown_token_ids,
         options=settings.engine_options,
-        expects_adapters=bool(settings.adapters or settings.adapter or loads_over_http),
+        expects_adapters=bool(
+            settings.adapters or settings.adapter or settings.upload_dir or loads_over_http
+        ),
         **settings.model_dump(include=shared),
     )
 

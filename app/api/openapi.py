@@ -33,6 +33,6 @@ class DocumentedApp(FastAPI):
         schemas = document.setdefault("components", {}).setdefault("schemas", {})
         for operations in document["paths"].values():
             for operation in operations.values():
-                if body := operation.get("requestBody"):
-                    schemas.update(body["content"]["application/json"]["schema"].pop("$defs", {}))
+                for content in operation.get("requestBody", {}).get("content", {}).values():
+                    schemas.update(content["schema"].pop("$defs", {}))
         return document

@@ -13,6 +13,7 @@ from adapters.sources.folders import AdapterFolders
 from adapters.sources.hub import fetch_adapter
 from adapters.sources.precheck import check_files
 from app.serving.names import name_problem
+from app.serving.upload_flag import prepare_upload_dir
 from app.settings import Settings
 from engines.readers import Readers
 
@@ -30,6 +31,8 @@ async def check_adapter_flags(settings: Settings) -> None:
         AdapterFolders(settings.adapters, disk, upload_dir=settings.upload_dir)
     ) as folders:
         await folders.check_roots()
+        if settings.upload_dir:
+            await disk.look(settings.upload_dir, partial(prepare_upload_dir, settings))
         named = set()
         for flag in settings.adapter:
             name, _, source = flag.partition("=")

@@ -10,6 +10,7 @@ from app.serving.keyring import Keyring
 from app.serving.lifecycle import Lifecycle
 from app.serving.registry import Registry
 from app.serving.request_defaults import RequestDefaults
+from app.serving.uploads import Uploads
 from app.settings import Settings
 from engines.protocol import Engine
 
@@ -29,6 +30,8 @@ class Service:
     sandbox: Sandbox
     request_defaults: RequestDefaults
     keyring: Keyring
+    uploads: Uploads | None
+    """This is None without `--upload-dir`."""
 
     @property
     def catalog(self) -> Registry:

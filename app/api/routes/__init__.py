@@ -21,8 +21,9 @@ def all_routers() -> list[APIRouter]:
         responses,
         tokens,
         triton_server,
+        uploads,
     )
 
     generation = (completions, chat, responses, models, tokens, triton_server)
-    operations = (adapters, health, metrics, dashboard, pages)
+    operations = (adapters, uploads, health, metrics, dashboard, pages)
     return [module.router for module in (*generation, *operations)]

@@ -72,7 +72,7 @@ async def list_adapters(request: Request) -> Response:
     service, tenant = service_of(request), tenant_of(request)
     entries = await visible_entries(service.registry, tenant)
     names = sorted(name for name, entry in entries.items() if not entry.missing)
-    cards = [_card(service, name, entries[name]) for name in names]
+    cards = [adapter_card(service, name, entries[name]) for name in names]
     if tenant is not OPERATOR:
         # Other tenants' requests for a shared adapter are left out.
         for card in cards:
@@ -92,7 +92,7 @@ async def load_adapter(request: Request) -> Response:
         raise
     except AdapterError as error:
         raise ApiError(str(error), code="invalid_adapter") from None
-    return json_response(_card(service, body.lora_name, entry))
+    return json_response(adapter_card(service, body.lora_name, entry))
 
 
 @router.post("/v1/unload_lora_adapter", dependencies=_ADMIN, openapi_extra=documented(UnloadBody))
@@ -100,10 +100,12 @@ async def unload_adapter(request: Request) -> Response:
     """Stop serving a name on this replica. Its running requests finish."""
     service, body = service_of(request), await read_body(request, UnloadBody)
     await service.registry.unload(body.lora_name)
-    return json_response(_card(service, body.lora_name, RegistryEntry(state=EntryState.UNLOADED)))
+    return json_response(
+        adapter_card(service, body.lora_name, RegistryEntry(state=EntryState.UNLOADED))
+    )
 
 
-def _card(service: Service, name: str, entry: RegistryEntry) -> AdapterCard:
+def adapter_card(service: Service, name: str, entry: RegistryEntry) -> AdapterCard:
     card = AdapterCard(printable(name), "unread", entry.pinned, service.registry.in_flight[name])
     resident = service.engine.residents.get(entry.ref.version) if entry.ref else None
     if entry.unloaded:
