@@ -156,6 +156,11 @@ def build(arguments: Mapping[str, Any]) -> Any:
     settings = Settings.from_flags(**flags)
     if settings.ssl_certfile or settings.ssl_keyfile:
         raise LoraplexError("Ray's proxy decides TLS; leave out ssl-certfile and ssl-keyfile.")
+    if settings.upload_dir:
+        raise LoraplexError(
+            "Ray's ingress holds each body in memory, so upload-dir cannot work here. "
+            "Upload to a `loraplex serve --upload-dir DIR`, and give the replicas adapters=DIR."
+        )
     gpus = placement.gpus
     if gpus is None:
         devices = settings.tensor_parallel_size * settings.pipeline_parallel_size

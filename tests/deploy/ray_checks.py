@@ -162,6 +162,7 @@ def test_ray_replaces_a_replica_whose_engine_has_died(cluster, http):
     [
         ({"replicas": "0"}, "replicas"),
         ({"port": "1"}, "serve start"),
+        ({"upload-dir": "uploads"}, "loraplex serve --upload-dir"),
         ({"max_lora": "1"}, "max-lora"),
     ],
 )
