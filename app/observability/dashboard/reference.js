@@ -33,7 +33,7 @@ function fieldList(schema, named) {
 }
 
 function route(path, method, operation, schemas) {
-  const body = operation.requestBody?.content["application/json"].schema;
+  const body = Object.values(operation.requestBody?.content ?? {})[0]?.schema;
   const named = new Set();
   const parts = [body ? fieldList(body, named) : element("p.note", "This route takes no body.")];
   // A set's loop also visits what is added to it meanwhile, so nested objects are listed too.
