@@ -174,7 +174,7 @@ class Settings(BaseSettings):
         None, "Adapters", "DIR", "Take uploads of adapters, and keep them in this folder."
     )
     max_upload_size: Size = _flag(
-        8 * 2**30, "Adapters", "SIZE", "Most bytes in the files of one upload.", gt=0
+        "8GiB", "Adapters", "SIZE", "Most bytes in the files of one upload.", gt=0
     )
     adapter_memory: Size | None = _flag(
         None, "Adapters", "SIZE", "Budget for adapters on the device, such as 8GiB.", gt=0

@@ -217,9 +217,9 @@ class Registry:
             absent = RegistryEntry(refreshed_at=time.monotonic())
             entry = self._entries.setdefault(name, absent)
             async with entry.lock:
+                self._entries[name] = entry
                 await move()
-                began, seen = time.monotonic(), await self._folders.state(name)
-                self._entries[name], entry.refreshed_at = entry, began
+                entry.refreshed_at, seen = time.monotonic(), await self._folders.state(name)
                 state = EntryState.VALIDATED if checked and seen.ref else EntryState.UNVALIDATED
                 self._adopt(name, entry, seen, state)
                 entry.info = checked
