@@ -65,7 +65,11 @@ def push(root: str, headers: dict[str, str], name: str, folder: Path) -> Card:
             if progress.finished:
                 progress.update(bar, description="Checking")
 
-        card = asyncio.run(_put(root, headers, name, _Body(parts), on_sent))
+        try:
+            card = asyncio.run(_put(root, headers, name, _Body(parts), on_sent))
+        except LoraplexError:
+            progress.remove_task(bar)
+            raise
         progress.update(bar, description="Done")
     return card
 

@@ -338,7 +338,7 @@ def test_push_says_why_it_failed(host, versions, tmp_path):
         return str(caught.value)
 
     assert "(401). Missing or wrong API key" in reason(headers={})
-    assert "(409). 'fixed' names an adapter that was not uploaded" in reason("fixed")
+    assert "(409). 'named' names an adapter that was not uploaded" in reason("named")
     assert "cannot be a part of a name" in reason("../x")
     assert "Cannot connect" in reason(url=f"http://127.0.0.1:{free_port()}")
     folder = shutil.copytree(versions[0], tmp_path / "run/checkpoint-1")
