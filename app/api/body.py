@@ -10,6 +10,7 @@ from starlette.requests import Request
 
 from app.api import limits
 from app.api.body_budget import BodyBudget
+from app.api.content_length import declared_length
 from app.api.defaults import with_defaults
 from app.api.json_input import parse_json
 from app.api.state import service_of
@@ -37,8 +38,7 @@ async def read_body(request: Request, model: type[Model]) -> Model:
 
 
 async def _read(request: Request) -> bytearray:
-    declared = request.headers.get("content-length", "")
-    _check_size(int(declared) if declared.isdecimal() else 0)
+    _check_size(declared_length(request.headers.raw))
     received, chunks = bytearray(), request.stream()
     async for chunk in chunks:
         received += chunk

@@ -10,6 +10,7 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.requests import Request
 
 from adapters.sources.upload_files import MAX_FILES
+from app.api.content_length import declared_length
 from app.errors import ApiError
 
 FIELD = "files"
@@ -20,8 +21,7 @@ _EXAMPLE = "as in `curl -X PUT -F files=@adapter_config.json -F files=@adapter_m
 
 def least_file_bytes(request: Request) -> int:
     """Return how many bytes the files will have at least, going by the body's declared length."""
-    declared = request.headers.get("content-length", "")
-    return max(0, int(declared) - FRAMING_BYTES) if declared.isdecimal() else 0
+    return max(0, declared_length(request.headers.raw) - FRAMING_BYTES)
 
 
 def read_files(request: Request) -> AsyncIterator[tuple[str, bytes]]:

@@ -13,6 +13,7 @@ from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT, FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from app.api import limits
+from app.api.content_length import declared_length
 from app.api.errors import error_body
 from app.errors import ApiError
 
@@ -64,6 +65,8 @@ class Connection(HttpToolsProtocol):
         """This is true from a request's first byte to its last."""
         self._refused = False
         self._header_bytes = 0
+        self._body_bytes_left = 0
+        """These bytes of a body with a declared length have yet to be parsed."""
         self._client_deadline = 0.0
         self._unsent = 0
         self._last_read_by_client = 0.0
@@ -109,8 +112,13 @@ class Connection(HttpToolsProtocol):
         self._in_request = True
         self._client_deadline = time.monotonic() + limits.REQUEST_SECONDS
 
+    def on_headers_complete(self) -> None:
+        super().on_headers_complete()
+        self._body_bytes_left = declared_length(self.headers)
+
     def on_body(self, body: bytes) -> None:
         super().on_body(body)
+        self._body_bytes_left -= len(body)
         self._header_bytes -= len(body) + _CHUNK_FRAME_BYTES
         # The rest of a body that has been refused is thrown away, and earns no time.
         if not self.cycle.response_complete:
@@ -120,7 +128,7 @@ class Connection(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         super().on_message_complete()
         self._in_request = False
-        self._header_bytes = 0
+        self._header_bytes = self._body_bytes_left = 0
         if self._phase != "answering" and (refusal := self._owner.refusal()):
             # `read_body` raises this. Routes without a body, such as /health, end at once anyway.
             self.scope["state"]["refusal"] = refusal
@@ -145,8 +153,10 @@ class Connection(HttpToolsProtocol):
             if time.monotonic() > stop:
                 self._next_parse = self.loop.call_soon(self._parse)
                 break
-            piece = bytes(unparsed[:_SLICE_BYTES])
-            del unparsed[:_SLICE_BYTES]
+            # What is known to be body costs the parser nothing, so it needs no slices.
+            size = max(_SLICE_BYTES, self._body_bytes_left)
+            piece = bytes(unparsed[:size])
+            del unparsed[:size]
             # The parser reports no header until it ends, so all bytes count, and `on_body` takes
             # the body's off again.
             self._header_bytes += len(piece)

@@ -172,3 +172,12 @@ def test_an_answer_that_nobody_reads_is_not_kept(http, connect, short_clocks):
 
     eventually(unsent)
     eventually(lambda: not unsent())
+
+
+def test_a_large_body_ends_where_it_says_and_hides_no_headers_behind_it(connect):
+    connection = connect()
+    padded = b"POST / HTTP/1.1\r\nContent-Length: %b%d\r\n\r\n" % (b"0" * 5000, 2**20)
+    too_long = GET + b"X: " + b"x" * (limits.HEADER_BYTES + 2**14) + b"\r\n\r\n"
+    connection.sendall(padded + bytes(2**20) + post(5) + b"12345" + too_long)
+    first, second, third = answers(connection)
+    assert (first, second, third[0]) == ((200, b"1048576"), (200, b"5"), 431)

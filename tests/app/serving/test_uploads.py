@@ -24,7 +24,8 @@ from tests.app.serving.uploading import (
     staged_bytes,
     upload,
 )
-from tests.app.support import loraplex
+from tests.app.support import complete, loraplex
+from tests.engines.trtllm.test_serve import serve as serve_trtllm
 from tests.support.oracle import Oracle
 from tests.support.server import Server, eventually, free_port
 
@@ -368,3 +369,14 @@ def test_a_server_that_is_killed_midway_restarts_with_the_old_version(
         check(ask(second, "a/b"), oracles[0])
         assert outcome(upload(second, "a/b", versions[1])) == (403, "admin_key_not_set")
         assert "Nobody may upload" in second.log
+
+
+@pytest.mark.external
+def test_the_stand_in_for_tensorrt_llm_checks_an_upload_too(tiny_model, tiny_adapters, tmp_path):
+    flags = ["--upload-dir", tmp_path, "--admin-key", "admin"]
+    flags += ["--engine-option", "lora_config.max_lora_rank=16"]
+    with serve_trtllm("1.2.1", tiny_model, *flags) as running:
+        digest = upload(running, "a/b", tiny_adapters / "red").json()["digest"]
+        assert "rank" in refusal(upload(running, "a/b", tiny_adapters / "blue"))
+        assert complete(running, "a/b").json()["batching"]["adapter_digest"] == digest
+        assert delete(running, "a/b").status_code == 200
