@@ -18,6 +18,8 @@ from adapters.sources.files import PICKLE, unreadable
 
 _DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _COPY_AGAIN = "Wait for the copy to end, or copy it again."
+_MAX_HEADER_BYTES = 100_000_000
+"""The safetensors library has the same limit."""
 _Size = Annotated[int, msgspec.Meta(ge=0, le=sys.maxsize)]
 
 
@@ -94,6 +96,8 @@ def _read_header(stream: BinaryIO, file: Path) -> dict[str, _Stored]:
     try:
         if 8 + header_size > size:
             raise ValueError(f"its {size:,} bytes end inside the header")
+        if header_size > _MAX_HEADER_BYTES:
+            raise ValueError(f"its header is over the limit of {_MAX_HEADER_BYTES:,} bytes")
         header = msgspec.json.decode(stream.read(header_size), type=dict[str, object])
         header.pop("__metadata__", None)
         entries = msgspec.convert(header, dict[str, _Stored])
