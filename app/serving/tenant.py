@@ -26,6 +26,11 @@ class Tenant:
             return True
         return any(pattern.match(adapter) for pattern in self._wildcards)
 
+    def sees_all_below(self, adapter: str) -> bool:
+        """Return whether it sees every name that begins with this one and a slash."""
+        # Only a pattern's own last `*` can match this one.
+        return self.sees(f"{adapter}/*")
+
     @cached_property
     def _whole_names(self) -> frozenset[str]:
         """A listing asks about every adapter, so it must not go through these one by one."""

@@ -6,7 +6,7 @@ Routes reach the registry's names only through these functions, and a request ge
 import hmac
 import json
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from msgspec import structs
 
@@ -19,6 +19,8 @@ from app.serving.tenant import OPERATOR, Tenant
 from engines.protocol import Request
 
 _SALT_SECRET = secrets.token_bytes(32)
+_WITHHELD = "Ask the server's operator, whose GET /v1/adapters gives the reason."
+"""This replaces the reason why a folder is unusable, if that could name others' folders in it."""
 
 
 async def resolve_adapter(
@@ -43,6 +45,8 @@ async def resolve_adapter(
         if error.status == 404:
             # The registry's own text is for the operator, and may point to other names.
             raise not_found(name, param) from None
+        if error.code == "invalid_adapter" and not tenant.sees_all_below(name):
+            error.args = (f"Adapter {name!r} is unusable. {_WITHHELD}",)
         error.param = param
         raise
 
@@ -55,7 +59,11 @@ def visible_names(registry: Registry, tenant: Tenant) -> list[str]:
 async def visible_entries(registry: Registry, tenant: Tenant) -> dict[str, RegistryEntry]:
     """Return what /v1/adapters lists for a tenant, unusable adapters included."""
     entries = await registry.refresh_all()
-    return {name: entry for name, entry in entries.items() if tenant.sees(name)}
+    visible = {name: entry for name, entry in entries.items() if tenant.sees(name)}
+    for name, entry in visible.items():
+        if entry.error and not tenant.sees_all_below(name):
+            visible[name] = replace(entry, error=_WITHHELD)
+    return visible
 
 
 def owned_by(tenant: Tenant, request: Request) -> Request:

@@ -21,6 +21,8 @@ def walled(tiny_model, tiny_adapters, tenants_file, tmp_path_factory):
     shutil.copytree(tiny_adapters / "blue", root / "globex-unloaded")
     shutil.copytree(tiny_adapters / "blue", root / "globex-broken")
     (root / "globex-broken/adapter_config.json").write_text("{")
+    # acme may see `drafts`, which is no adapter, and not what is in it.
+    shutil.copytree(tiny_adapters / "blue", root / "drafts/globex-plan")
     flags = ["--tenants", tenants_file, "--admin-key", ADMIN_KEY, "--adapters", root]
     flags += ["--max-num-seqs", 6, "--log-format", "json", "--log-level", "debug"]
     for name, colour in {OWN: "red", SHARED: "green", THEIRS: "blue"}.items():

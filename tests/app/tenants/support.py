@@ -12,7 +12,7 @@ def hashed(key):
 TENANTS = f"""\
 [tenants.acme]
 keys = ["{ACME_KEY}", "{hashed(ACME_SECOND_KEY)}"]
-adapters = ["acme/*", "{SHARED}"]
+adapters = ["acme/*", "{SHARED}", "drafts"]
 upload = true
 upload_quota = "20GiB"
 weight = 2

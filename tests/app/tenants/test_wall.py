@@ -36,6 +36,11 @@ ROUTES = {
     "POST /v1/completions": Route(SHORT | {"prompt": "a"}, named=True),
     "POST /v1/chat/completions": Route(SHORT | {"messages": HELLO, "stream": True}, named=True),
     "POST /v1/responses": Route({"input": "a", "max_output_tokens": 16}, named=True),
+    "GET /v1/responses/{id}": Route(own=404),
+    "GET /v1/responses/{id}/input_items": Route(own=404),
+    "POST /v1/responses/{id}/cancel": Route(own=404),
+    "DELETE /v1/responses/{id}": Route(own=404),
+    "POST /v1/conversations": Route(own=404),
     "POST /tokenize": Route({"messages": HELLO}, named=True),
     "POST /detokenize": Route({"tokens": [5]}, named=True),
     "POST /v2/models/{name}/generate": Route(SHORT | {"text_input": "a"}, named=True),
@@ -77,6 +82,7 @@ def traces(walled):
     answer = complete(walled, THEIRS, headers=GLOBEX).raise_for_status().json()
     complete(walled, SHARED, headers=GLOBEX).raise_for_status()
     assert complete(walled, "globex-broken", headers=GLOBEX).status_code == 400
+    assert "globex-plan" in complete(walled, "drafts").text
     unload = {"json": {"lora_name": "globex-unloaded"}, "headers": bearer(ADMIN_KEY)}
     walled.http.post("/v1/unload_lora_adapter", **unload).raise_for_status()
     return ["globex", answer["batching"]["adapter_digest"]]
@@ -137,7 +143,8 @@ def test_a_hidden_name_gets_the_404_of_a_name_that_is_just_missing(walled):
 
 def test_each_lists_its_own_adapters_and_the_operator_all(walled, traces):
     def listed(path, key, headers):
-        return {card[key] for card in walled.http.get(path, headers=headers).json()["data"]}
+        cards = walled.http.get(path, headers=headers).json()["data"]
+        return {card[key] for card in cards if not card[key].startswith("drafts")}
 
     assert listed("/v1/models", "id", ACME) == {"base", OWN, SHARED}
     assert listed("/v1/adapters", "name", ACME) == {OWN, SHARED}
@@ -150,6 +157,12 @@ def test_an_error_about_a_tenants_own_adapter_names_the_field_that_it_sent(walle
     for fields in {"model": "globex-broken"}, {"lora": "globex-broken"}:
         error = complete(walled, headers=GLOBEX, **fields).json()["error"]
         assert (error["code"], [error["param"]]) == ("invalid_adapter", list(fields))
+
+
+def test_an_error_does_not_suggest_the_hidden_adapters_in_a_visible_folder(walled, traces):
+    error = complete(walled, "drafts", headers=ACME).json()["error"]
+    assert error["code"] == "invalid_adapter" and "globex" not in error["message"]
+    assert "not valid JSON" in complete(walled, "globex-broken", headers=GLOBEX).text
 
 
 def test_only_the_wall_resolves_names():

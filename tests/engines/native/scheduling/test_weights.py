@@ -18,7 +18,7 @@ class Clients:
 
     def shares(self, weights, passes):
         """Run, and return each tenant's share of the tokens computed after a warm-up."""
-        engine, (length, max_tokens) = self.engine, self.lengths
+        engine, (length, mean_answer) = self.engine, self.lengths
         for _ in range(passes):
             for key in [key for key, reply in engine.replies.items() if reply.summary]:
                 del engine.replies[key]
@@ -26,7 +26,9 @@ class Clients:
             for tenant, count in self.counts.items():
                 options = {"tenant": tenant, "tenant_weight": weights[tenant]}
                 for _ in range(count - self.live[tenant]):
-                    key = engine.submit(prompt(self.rng, length), max_tokens=max_tokens, **options)
+                    # Equal answers would end in waves, which only a far longer run evens out.
+                    options["max_tokens"] = self.rng.randint(1, 2 * mean_answer - 1)
+                    key = engine.submit(prompt(self.rng, length), **options)
                     self.tenant_of[key] = tenant
                 self.live[tenant] = count
             engine.step()
@@ -37,7 +39,7 @@ class Clients:
 
 
 LIMITS = {
-    "one row": ({"sequences": 1}, (8, 8)),
+    "one row": ({"sequences": 1}, (4, 3)),
     "rows": ({"sequences": 8}, (24, 16)),
     "tokens": ({"tokens": 16}, (24, 16)),
     "prefill alone": ({}, (60, 1)),
@@ -46,13 +48,13 @@ LIMITS = {
 }
 
 
-@pytest.mark.parametrize("clients", [(30, 30), (30, 90)], ids=str)
+@pytest.mark.parametrize("clients", [(24, 24), (20, 60)], ids=str)
 @pytest.mark.parametrize("limit", LIMITS)
 def test_weights_of_two_and_one_get_tokens_two_to_one(limit, clients):
     limits, lengths = LIMITS[limit]
     engine = counting(**{"sequences": 64, "tokens": 64} | limits)
     busy = Clients(engine, dict(zip(("heavy", "light"), clients, strict=True)), lengths)
-    shares = busy.shares({"heavy": 2, "light": 1}, 1000)
+    shares = busy.shares({"heavy": 2, "light": 1}, 1500)
     assert shares["heavy"] / shares["light"] == pytest.approx(2, rel=0.1)
 
 
@@ -61,9 +63,9 @@ def test_any_weights_hold_and_new_ones_take_over_while_the_tenants_stay_busy(lim
     limits, lengths = LIMITS[limit]
     engine = counting(**{"sequences": 64, "tokens": 64} | limits)
     busy = Clients(engine, dict.fromkeys("abc", 16), lengths)
-    for weights in {"a": 0.5, "b": 1.5, "c": 2}, {"a": 500, "b": 200, "c": 300}:
+    for weights in {"a": 0.5, "b": 1.5, "c": 2}, {"a": 5, "b": 2, "c": 3}:
         dues = {tenant: weight / sum(weights.values()) for tenant, weight in weights.items()}
-        assert busy.shares(weights, 800) == pytest.approx(dues, rel=0.1)
+        assert busy.shares(weights, 1200) == pytest.approx(dues, rel=0.1)
 
 
 def test_rows_that_a_heavy_tenant_cannot_use_go_to_others_and_are_not_saved_up():
