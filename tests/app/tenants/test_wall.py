@@ -48,6 +48,8 @@ ROUTES = {
     "GET /v1/models": Route(),
     "GET /v1/models/{model}": Route(),
     "GET /v1/adapters": Route(),
+    "PUT /v1/adapters/{name}": Route(own=403, theirs=403),
+    "DELETE /v1/adapters/{name}": Route(own=403),
     "POST /v1/load_lora_adapter": Route({"lora_name": NAME, "lora_path": NAME}, 403, 403),
     "POST /v1/unload_lora_adapter": Route({"lora_name": NAME}, 403, 403),
     "GET /metrics": Route(own=403),
