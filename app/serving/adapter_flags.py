@@ -17,6 +17,7 @@ from adapters.sources.stores.copies import CopyUsers, LocalCopies, Unused
 from adapters.sources.stores.source import AdapterStores
 from adapters.sources.stores.url import is_url
 from app.serving.names import name_problem
+from app.serving.upload_flag import prepare_upload_dir
 from app.settings import Settings
 from engines.readers import Readers
 
@@ -40,6 +41,8 @@ async def check_adapter_flags(settings: Settings) -> None:
     disk = open_disk(settings)
     async with aclosing(make_sources(settings, disk)) as sources:
         await sources.open()
+        if settings.upload_dir:
+            await disk.look(settings.upload_dir, partial(prepare_upload_dir, settings))
         named = set()
         for flag in settings.adapter:
             name, _, source = flag.partition("=")
