@@ -1,4 +1,4 @@
-"""Log-probabilities under the model itself, computed on the device and read later."""
+"""Log-probabilities that are computed on the device and read later."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -53,9 +53,20 @@ class PendingLogprobs:
         ranks = [None] * len(alternatives) if self.ranks is None else self.ranks.int().tolist()
         rows = zip(self.values.tolist(), self.ids.tolist(), alternatives, ranks, strict=True)
         return [
-            Logprobs(own, list(zip(ids[:count], best, strict=False)), rank)
+            Logprobs(own, _possible(ids[:count], best), rank)
             for (own, *best), ids, count, rank in rows
         ]
+
+
+def _possible(ids: list[int], values: list[float]) -> list[tuple[int, float]]:
+    """Pair the alternatives with their values, and leave out those that cannot be drawn.
+
+    Those all tie, so which of them are listed is arbitrary. They may even be ids without a token.
+    """
+    top = list(zip(ids, values, strict=False))
+    while top and top[-1][1] == LOWEST_LOGPROB:
+        top.pop()
+    return top
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,8 @@ class SamplingBatch:
     settings: Tensor  # float32 [rows, 4]: temperature, top_k, top_p, min_p
     filtered: bool
     """True if any row uses top-k, top-p or min-p."""
+    thresholds: Tensor | None = None  # float32 [rows]
+    """If given for a filtered batch, it receives the lowest logit that each row's filters keep."""
 
 
 Sampler = Callable[[Tensor, SamplingBatch], Tensor]
@@ -45,6 +47,8 @@ def sample(logits: Tensor, sampling_batch: SamplingBatch) -> Tensor:
         rows = zip(logits.cpu().numpy(), sampling_batch.settings.tolist(), strict=True)
         thresholds = logits.new_tensor([threshold(row, *settings) for row, settings in rows])
         scores = scores.masked_fill(logits < thresholds[:, None], -torch.inf)
+        if sampling_batch.thresholds is not None:
+            sampling_batch.thresholds.copy_(thresholds)
     best, tokens = scores.max(dim=1)
     return tokens.where(best.isfinite(), -1)
 
