@@ -157,7 +157,7 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A value of 0 is greedy. The front end also sends 0 for a tiny temperature or `top_p: 0`."""
     top_p: float = 1.0
     top_k: int = 0
-    """A value of 0 turns top-k off."""
+    """A value of 0 turns top-k off. In a greedy request, 1 says that a filter made it greedy."""
     min_p: float = 0.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
@@ -206,7 +206,7 @@ class Request(Struct, frozen=True, kw_only=True):
 
 
 class Logprobs(Struct, frozen=True, array_like=True):
-    """This is a token's log-probability before penalties, temperature and filters are applied."""
+    """This is a token's log-probability. For a sampled token, `logprobs_mode` says which."""
 
     logprob: float
     top: list[tuple[int, float]] = []

@@ -151,6 +151,7 @@ def _model_choices(service: Service) -> list[str]:
         "decoder": None if info.model_impl == "fused" else info.model_impl,
         "quantization": info.quantization,
         "kv_cache_dtype": None if info.kv_cache_dtype == "auto" else info.kv_cache_dtype,
+        "processed_logprobs": settings.logprobs_mode == "processed_logprobs",
         "revision": settings.revision,
         "overrides": settings.hf_overrides,
         "tokenizer": settings.tokenizer,

@@ -119,16 +119,16 @@ def build_job(
     own_ends = [end_token] if end_token is not None and end_token < info.vocab_size else []
     ends = () if params.ignore_eos else (*tokenizer.eos_token_ids, *own_ends)
     # The likeliest token has at least 1 / vocab_size of the mass, so a smaller top_p is greedy.
-    greedy = (
-        params.temperature < _MIN_TEMPERATURE
-        or params.top_k == 1
-        or params.top_p * info.vocab_size <= 1
-    )
+    keeps_one = params.top_k == 1 or params.top_p * info.vocab_size <= 1
+    cold = params.temperature < _MIN_TEMPERATURE
+    greedy = cold or keeps_one
+    # Processed log-probabilities show the filters, except at temperature 0.
+    top_k = 1 if keeps_one else params.top_k
     sampling = Sampling(
         max_tokens=max_tokens,
         temperature=0.0 if greedy else params.temperature,
         top_p=1.0 if greedy else params.top_p,
-        top_k=params.top_k if not greedy and 0 < params.top_k < info.vocab_size else 0,
+        top_k=top_k if not cold and 0 < top_k < info.vocab_size else 0,
         min_p=0.0 if greedy else params.min_p,
         presence_penalty=params.presence_penalty,
         frequency_penalty=params.frequency_penalty,

@@ -154,7 +154,10 @@ def _build(setup: Setup, progress: Report, wake: Wake) -> tuple[EngineCore, Engi
     trial = pack(proof.adapter, weights) if proof else None
     trial_bytes = trial.nbytes if trial else 0
     backend, store = _make_backend(setup, budgets, decoder, kv_cache, trial_bytes, progress, wake)
-    runner = ModelRunner(decoder, kv_cache, backend, config.unknown_token_ids)
+    processed = config.logprobs_mode == "processed_logprobs"
+    runner = ModelRunner(
+        decoder, kv_cache, backend, config.unknown_token_ids, processed_logprobs=processed
+    )
     if proof and trial:
         progress("Checking the model's answers against transformers' own forward pass")
         placed = store.place(trial)

@@ -142,6 +142,11 @@ def _check(config: EngineConfig, model: Model, runtime: Runtime) -> None:
             f"{runtime.name} cannot honour --quantization, because it takes the weights as they "
             "are stored. Serve a checkpoint that is already quantised, or use --engine native."
         )
+    if config.logprobs_mode != "raw_logprobs":
+        raise StartupError(
+            f"{runtime.name} cannot honour --logprobs-mode {config.logprobs_mode}. Leave it out, "
+            "or use --engine native."
+        )
     if config.model_impl != "auto":
         raise StartupError(
             "--model-impl chooses the native engine's decoder. Leave it out, or use "

@@ -15,6 +15,7 @@ from engines.native.lora.packing import PlacedAdapter
 from engines.native.models.decoder import Decoder
 from engines.native.sampling.logits_processors import LogitsProcessors
 from engines.native.sampling.logprobs import PendingListedLogprobs, PendingLogprobs, log_softmax
+from engines.native.sampling.processed_logprobs import sample_with_logprobs
 from engines.native.sampling.sampler import SamplingBatch, noise_key
 from engines.native.scheduling.sequence import Chunk, ScheduledBatch, Sequence, StepOutput
 from engines.protocol import Sampling
@@ -25,7 +26,13 @@ SCORED_ROWS = 128
 
 class ModelRunner:
     def __init__(
-        self, decoder: Decoder, kv_cache: KVCache, backend: Backend, unknown: tuple[int, ...]
+        self,
+        decoder: Decoder,
+        kv_cache: KVCache,
+        backend: Backend,
+        unknown: tuple[int, ...],
+        *,
+        processed_logprobs: bool = False,
     ) -> None:
         """`unknown` lists the ids that have no token, which are never sampled."""
         self._device = decoder.weights.embedding.device
@@ -33,6 +40,7 @@ class ModelRunner:
         self._decoder = decoder
         self._kv_cache = kv_cache
         self._backend = backend
+        self._processed_logprobs = processed_logprobs
         self._logits_processors = LogitsProcessors()
         self._unknown = torch.tensor(unknown, dtype=torch.int64, device=self._device)
         self._sampled = self._unknown[:0]  # These are the previous step's tokens.
@@ -94,14 +102,20 @@ class ModelRunner:
             logits = self._logits(self._hidden[self._last_rows], segments)
             if scored:
                 (rows,) = upload(self._device, scored)
-                logprobs = log_softmax(logits[rows])
-                if listed:
-                    pending_listed = PendingListedLogprobs.take(logprobs, listed)
+                if not self._processed_logprobs:
+                    logprobs = log_softmax(logits[rows])
             errors = self._logits_processors.apply(logits, sampled_seqs)
             if len(self._unknown):
                 logits.index_fill_(1, self._unknown, -torch.inf)
-            self._sampled = self._backend.sample(logits, self._sampling_batch)
+            if scored and self._processed_logprobs:
+                self._sampled, logprobs = sample_with_logprobs(
+                    self._backend.sample, logits, self._sampling_batch, rows
+                )
+            else:
+                self._sampled = self._backend.sample(logits, self._sampling_batch)
             if scored:
+                if listed:
+                    pending_listed = PendingListedLogprobs.take(logprobs, listed)
                 pending = PendingLogprobs.take(
                     logprobs, self._sampled[rows], max(alternatives), self._unknown
                 )

@@ -48,6 +48,7 @@ async def test_another_release_is_refused(tiny_model, other):
         ({"deterministic": True}, "--deterministic"),
         ({"quantization": "fp8"}, "already quantised"),
         ({"kv_cache_dtype": "fp8", "options": {"kv_cache_config.dtype": "auto"}}, "contradicts"),
+        ({"logprobs_mode": "processed_logprobs"}, "--logprobs-mode processed_logprobs"),
         ({"model_impl": "transformers"}, "--model-impl"),
         ({"hf_overrides": {"rope_theta": 1}}, "--hf-overrides"),
         ({"max_num_batched_tokens": 16}, "--max-num-batched-tokens must be at least 32"),

@@ -16,7 +16,7 @@ class CudaSampler:
 
     def __call__(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
         (rows, vocab), blocks = logits.shape, cdiv(logits.shape[1], _DRAW_BLOCK)
-        thresholds = logits.new_empty(rows)
+        thresholds = logits.new_empty(rows) if batch.thresholds is None else batch.thresholds
         if batch.filtered:
             block = min(8192, next_power_of_2(vocab))
             sampling.find_thresholds[rows,](
