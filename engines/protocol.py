@@ -128,6 +128,8 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     not_deterministic_because: str | None = None
     opted_in: frozenset[Feature] = frozenset()
     """The front end must refuse each of `OPT_IN_FEATURES` that is not listed here."""
+    max_lora_rank: int | None = None
+    """This is None if an adapter may have any rank, and 0 if the engine serves no adapters."""
 
 
 class Grammar(Struct, frozen=True):

@@ -238,6 +238,7 @@ def _info(
         max_num_seqs=arguments.max_num_seqs,
         max_num_batched_tokens=arguments.max_num_tokens,
         max_loras=config.max_loras,
+        max_lora_rank=arguments.capacity.max_rank if arguments.capacity else 0,
         weight_bytes=arguments.model.weight_bytes or None,
         kv_cache_bytes=kv_bytes,
         kv_cache_tokens=kv,
