@@ -47,6 +47,7 @@ def summarize(service: "Service", listener: socket.socket) -> dict[str, str]:
         "batching": ", ".join(limits),
         **_defaults(service.request_defaults),
         **_reasoning(service),
+        **_logprobs(settings),
         "adapters": _adapters(service.registry.names(), settings.pin),
         "keys": _keys(settings),
         "requests": f"up to {max_requests():,} at once, by the limit on open files",
@@ -102,6 +103,12 @@ def _reasoning(service: "Service") -> dict[str, str]:
     if any(map(tags_in, model_templates(service.tokenizer).values())):
         return {"reasoning": "stays in `content`; --reasoning-parser auto returns it apart"}
     return {}
+
+
+def _logprobs(settings: Settings) -> dict[str, str]:
+    if settings.logprobs_mode == "raw_logprobs":
+        return {}
+    return {"logprobs": "processed: after penalties, temperature and filters"}
 
 
 def _listed(values: Mapping[str, object]) -> str:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Literal
 
 from app.errors import ApiError
+from app.serving.pause import Pause
 
 State = Literal["starting", "ready", "draining", "stopping", "failed"]
 
@@ -13,12 +14,13 @@ State = Literal["starting", "ready", "draining", "stopping", "failed"]
 class Lifecycle:
     """While `draining`, the server fails /health but takes requests.
 
-    While `stopping` it takes none.
+    While `stopping` it takes none. A paused server is still `ready`, since it is healthy.
     """
 
     def __init__(self) -> None:
         self.state: State = "starting"
         self.open_requests = 0
+        self.pause = Pause()
         self._idle = asyncio.Event()
         self._idle.set()
 
@@ -26,6 +28,8 @@ class Lifecycle:
         """Change the state, unless it is `failed`, which is final."""
         if self.state != "failed":
             self.state = state
+        # A drain must not wait for a trainer, whose /resume it would soon refuse.
+        self.pause.end()
 
     def refusal(self) -> ApiError | None:
         """Return the error for a request that arrives now, or None if it can be served."""

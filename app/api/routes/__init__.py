@@ -20,9 +20,10 @@ def all_routers() -> list[APIRouter]:
         pages,
         responses,
         tokens,
+        training,
         triton_server,
     )
 
     generation = (completions, chat, responses, models, tokens, triton_server)
-    operations = (adapters, health, metrics, dashboard, pages)
+    operations = (adapters, training, health, metrics, dashboard, pages)
     return [module.router for module in (*generation, *operations)]

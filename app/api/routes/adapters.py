@@ -76,10 +76,21 @@ async def list_adapters(request: Request) -> Response:
 @router.post("/v1/load_lora_adapter", dependencies=_ADMIN, openapi_extra=documented(LoadBody))
 async def load_adapter(request: Request) -> Response:
     """Read and check a folder now, and serve it under this name on this replica."""
-    service, body = service_of(request), await read_body(request, LoadBody)
+    body = await read_body(request, LoadBody)
+    return await _load(service_of(request), body, inplace=bool(body.load_inplace))
+
+
+@router.post("/load_lora_adapter", dependencies=_ADMIN, openapi_extra=documented(LoadBody))
+async def replace_adapter(request: Request) -> Response:
+    """Do the same, but `load_inplace` defaults to true. prime-rl replaces one name at each step."""
+    body = await read_body(request, LoadBody)
+    return await _load(service_of(request), body, inplace=body.load_inplace is not False)
+
+
+async def _load(service: Service, body: LoadBody, *, inplace: bool) -> Response:
     try:
         entry = await service.registry.load(
-            body.lora_name, body.lora_path, inplace=bool(body.load_inplace), pinned=body.pinned
+            body.lora_name, body.lora_path, inplace=inplace, pinned=body.pinned
         )
     except AdapterUnavailableError:
         raise

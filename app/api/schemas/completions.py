@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, ClassVar
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from app.api import limits
 from app.api.schemas.base import PACKED, Count, Items, expecting
@@ -34,6 +34,14 @@ class CompletionBody(SamplingBody):
     echo: bool = False
     logprobs: TopLogprobs | None = None
     add_special_tokens: bool = True
+
+    @field_validator("logprobs", mode="before", json_schema_input_type=TopLogprobs | bool | None)
+    @classmethod
+    def _count_from_boolean(cls, value: object) -> object:
+        """SkyRL sends `true`, which vLLM reads as 1."""
+        if isinstance(value, bool):
+            return 1 if value else None
+        return value
 
     @property
     def prompts(self) -> list[Prompt]:

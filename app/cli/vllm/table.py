@@ -59,6 +59,12 @@ TABLE: list[Rule] = [
         "Others, such as `dummy`, `gguf` and `mistral`, are refused.",
         values.load_format,
     ),
+    Mapped(
+        "--logprobs-mode NAME",
+        "`raw_logprobs` and `processed_logprobs` are the same. The modes that return logits are "
+        "refused.",
+        values.logprobs_mode,
+    ),
     Mapped("--tensor-parallel-size -tp N", "The same.", to("tensor_parallel_size")),
     Mapped("--pipeline-parallel-size -pp N", "The same.", to("pipeline_parallel_size")),
     Mapped(
@@ -165,21 +171,17 @@ TABLE: list[Rule] = [
         "loraplex sends no traces.",
         explain=True,
     ),
+    Accepted("--enable-tokenizer-info-endpoint", "It adds no route here.", explain=True),
     Accepted(
-        "--enable-tokenizer-info-endpoint, VLLM_SERVER_DEV_MODE",
-        "They add no routes here.",
+        "VLLM_SERVER_DEV_MODE",
+        "`/server_info` is always served, and `/pause` and `/resume` are open to whoever may load "
+        "adapters. vLLM's other routes for development do not exist.",
         explain=True,
     ),
     Refused(
         "--disable-prefix-caching",
         "The prefix cache is always on, so `--enable-prefix-caching` is accepted and its `--no-` "
         "form is not. To keep clients apart, give each its own `cache_salt`.",
-    ),
-    Refused(
-        "--logprobs-mode NAME",
-        "Log-probabilities are the model's own, before temperature and filters. If those will do, "
-        "leave the flag out.",
-        harmless=("raw_logprobs",),
     ),
     Refused(
         "--rope-scaling JSON, --rope-theta N, --disable-sliding-window, --hf-config-path SOURCE",

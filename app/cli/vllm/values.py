@@ -35,6 +35,15 @@ def max_lora_rank(value: str) -> Changes:
     return {"engine_option": [f"lora_config.max_lora_rank={value}"]}
 
 
+def logprobs_mode(value: str) -> Changes:
+    if value in ("raw_logits", "processed_logits"):
+        nearest = value.replace("logits", "logprobs")
+        raise ValueError(
+            f"loraplex returns no logits. If log-probabilities will do, use {nearest}."
+        )
+    return {"logprobs_mode": value}
+
+
 def hf_token(value: Value) -> Changes:
     # Without a value the flag asks for the token of `hf auth login`, which is the default.
     return {"HF_TOKEN": value} if isinstance(value, str) else {}

@@ -56,10 +56,11 @@ LINES = {
     ),
     "a trainer's server": (
         "VLLM_ALLOW_RUNTIME_LORA_UPDATING=True VLLM_SERVER_DEV_MODE=1 VLLM_LOGGING_LEVEL=DEBUG "
-        "org/base --enable-lora --max-model-len -1 --logprobs-mode raw_logprobs --seed 0 "
+        "org/base --enable-lora --max-model-len -1 --logprobs-mode processed_logprobs --seed 0 "
         "--return-tokens-as-token-ids --generation-config vllm --lora-extra-vocab-size 0",
-        "org/base --allow-runtime-lora-updating --log-level debug --return-tokens-as-token-ids",
-        "VLLM_SERVER_DEV_MODE --enable-lora --logprobs-mode --seed --lora-extra-vocab-size",
+        "org/base --allow-runtime-lora-updating --log-level debug --return-tokens-as-token-ids "
+        "--logprobs-mode processed_logprobs",
+        "VLLM_SERVER_DEV_MODE --enable-lora --seed --lora-extra-vocab-size",
     ),
     "a folder of adapters": (
         "VLLM_PLUGINS=lora_filesystem_resolver VLLM_LORA_RESOLVER_CACHE_DIR=/lora "
@@ -147,8 +148,8 @@ def test_the_log_gives_advice_where_the_operator_may_want_to_act():
     ("flags", "remedy"),
     [
         ("--no-enable-prefix-caching", "cache_salt"),
-        ("--logprobs-mode processed_logprobs", "before temperature"),
-        ("--logprobs-mode raw_logits", "before temperature"),
+        ("--logprobs-mode processed_logits", "use processed_logprobs"),
+        ("--logprobs-mode raw_logits", "use raw_logprobs"),
         ("--quantization gguf", "fp8 or nf4"),
         ("--kv-cache-dtype fp8_e5m2", "'auto' or 'fp8'"),
         ("--load-format dummy", "safetensors"),
