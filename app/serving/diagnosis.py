@@ -37,6 +37,9 @@ async def describe_activity(service: Service) -> Finding:
         cause = _as_text(str(await service.engine.failed()))
         return Finding("The engine has failed", f"{cause} The server is exiting.", "bad")
     in_flight = f"{_requests(admission.in_flight)} in flight"
+    if lifecycle.pause.active:
+        text = f"{in_flight}, {lifecycle.pause.held:,} of them held until POST /resume."
+        return Finding("Paused by a trainer", text, "warn")
     if (silence := _silence(service)) >= SILENCE_SECONDS:
         text = (
             f"{in_flight}. The engine is in one long pass, is waiting for an adapter or a grammar, "
@@ -68,7 +71,7 @@ def find_limits(service: Service, adapters_on_device: int) -> list[Finding]:
     findings = [finding for finding in findings if finding.age <= min(ages) + LIMITS_KEPT_SECONDS]
     if findings or passes.last_at is None:
         return findings
-    if _silence(service) >= SILENCE_SECONDS:
+    if service.lifecycle.pause.active or _silence(service) >= SILENCE_SECONDS:
         return []
     if (wait := _longest_wait(service)) >= SILENCE_SECONDS:
         text = (

@@ -4,7 +4,7 @@ It releases the request's place in the queue and its adapter however the request
 """
 
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import ExitStack, asynccontextmanager, closing
+from contextlib import ExitStack, asynccontextmanager, closing, suppress
 
 from adapters.errors import AdapterChangedError, AdapterError, AdapterUnavailableError
 from adapters.identity import AdapterRef
@@ -51,6 +51,10 @@ async def submit(
     run: Run | None = None
     outcome: Outcome = "cancelled"
     try:
+        if await service.lifecycle.pause.wait():
+            # The name may have a new version by now. If it was unloaded, the old one still serves.
+            with suppress(ApiError):
+                adapter = await service.registry.resolve(head.model, head.lora)
         with ExitStack() as held:
             for attempt in range(1, _ATTEMPTS + 1):
                 try:
