@@ -23,12 +23,14 @@ _INFO_LABELS = (
 
 
 class Gauges:
-    def __init__(self, registry: CollectorRegistry) -> None:
+    def __init__(self, registry: CollectorRegistry, base_name: str) -> None:
         def gauge(name: str, text: str, *labels: str) -> Gauge:
             return Gauge(name, text, labels, registry=registry)
 
         def twins(name: str, vllm_name: str, text: str) -> list[Gauge]:
-            return [gauge(f"loraplex_{name}", text), gauge(f"vllm:{vllm_name}", text)]
+            # TRL's trainer finds only those of vLLM's series that have a label.
+            vllms = gauge(f"vllm:{vllm_name}", text, "model_name").labels(base_name)
+            return [gauge(f"loraplex_{name}", text), vllms]
 
         cache_bytes = gauge("loraplex_adapter_cache_bytes", "Adapter bytes in this tier.", "tier")
         self._load = {
@@ -49,6 +51,9 @@ class Gauges:
             "Adapters on the device and adapters waited for; the time of the last change.",
             *("max_lora", "running_lora_adapters", "waiting_lora_adapters"),
         )
+        self._cache_info = gauge(
+            "vllm:cache_config_info", "The size of the KV cache.", "kv_cache_size_tokens"
+        )
         self._lora_labels: tuple[str, ...] = ()
         self._adapters_changed_at: float | None = None
 
@@ -61,6 +66,8 @@ class Gauges:
         load, info = engine.load, engine.info
         self._ready.set(ready)
         self._info.labels(info.name, *(_text(getattr(info, name)) for name in _INFO_LABELS)).set(1)
+        if info.kv_cache_tokens is not None:
+            self._cache_info.labels(info.kv_cache_tokens).set(1)
         for field, gauges in self._load.items():
             for gauge in gauges:
                 gauge.set(getattr(load, field))

@@ -57,7 +57,7 @@ class Metrics:
         self._models = {base_name}
         self._declare_steps()
         self._declare_requests()
-        self.gauges = Gauges(self.registry)
+        self.gauges = Gauges(self.registry, base_name)
         for outcome in get_args(Outcome):
             self._requests.labels(base_name, outcome)
         for kind in ("prompt", "completion"):
