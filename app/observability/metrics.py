@@ -3,7 +3,8 @@ dashboard. Step figures come from the engine's events.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Literal, get_args
 
 from prometheus_client import (
@@ -33,6 +34,8 @@ Outcome = Literal["ok", "cancelled", "refused", "error"]
 Refusal = Literal[QueueLimit, "invalid"]
 
 MAX_MODEL_LABELS = 500
+GONE_MODELS_KEPT = 16
+"""Of the models that no longer exist, this many keep their series: those that were used last."""
 OTHER_MODELS = "other"
 TIERS = ("device", "host")
 
@@ -54,7 +57,9 @@ class Metrics:
         self.usage = RecentUsage()
         self.refusals: defaultdict[QueueLimit | int, RecentRefusals] = defaultdict(RecentRefusals)
         """These are the 429s and 5xx, by the queue limit that caused them or else by status."""
-        self._models = {base_name}
+        self._base_name = base_name
+        # These models have series of their own. The one that was used last comes last.
+        self._models = dict.fromkeys([base_name])
         self._declare_steps()
         self._declare_requests()
         self.gauges = Gauges(self.registry, base_name)
@@ -130,10 +135,28 @@ class Metrics:
         """Return this tier's hits, misses and evictions so far."""
         return {kind: _value(by_tier[tier]) for kind, by_tier in self._cache.items()}
 
+    def forget_models(self, exists: Callable[[str], bool]) -> None:
+        """Drop the series of models that are gone. A trainer uses a new name at every step."""
+        lasting = (self._base_name, OTHER_MODELS)
+        gone = [model for model in self._models if model not in lasting and not exists(model)]
+        for model in gone[:-GONE_MODELS_KEPT]:
+            del self._models[model]
+            for metric, *other_labels in (
+                *((self._requests, outcome) for outcome in get_args(Outcome)),
+                *((self._usage, kind) for kind in ("prompt", "completion")),
+                *((self._refused, reason) for reason in get_args(Refusal)),
+                (self._request_seconds,),
+                (self._wait_seconds,),
+            ):
+                # Older releases of the client raise for a series that was never used.
+                with suppress(KeyError):
+                    metric.remove(model, *other_labels)
+
     def _label(self, model: str) -> str:
         """Return the model's label. Models beyond `MAX_MODEL_LABELS` share one."""
+        self._models.pop(model, None)
         if len(self._models) < MAX_MODEL_LABELS:
-            self._models.add(model)
+            self._models[model] = None
         return model if model in self._models else OTHER_MODELS
 
     def _declare_steps(self) -> None:

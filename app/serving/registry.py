@@ -101,6 +101,10 @@ class Registry:
         served = (name for name, e in self._entries.items() if not (e.unloaded or e.missing))
         return sorted(name for name in served if not name_problem(name, self.base_names))
 
+    def knows(self, name: str) -> bool:
+        """Return whether the name has an entry, without a look at the disk."""
+        return name in self._entries
+
     async def refresh_all(self) -> Mapping[str, RegistryEntry]:
         """Refresh the names whose folders have changed, and return every entry."""
         await self._watcher.catch_up()

@@ -22,4 +22,5 @@ async def metrics(request: Request) -> Response:
     )
     # With hundreds of models this takes longer than a step, and streams must not wait for it.
     text = await asyncio.to_thread(generate_latest, service.metrics.registry)
+    service.metrics.forget_models(service.registry.knows)
     return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
