@@ -31,7 +31,7 @@ async def test_the_server_describes_itself_without_a_secret(http, tiny_model, ou
 )
 def test_an_engines_limits_on_adapters_are_reported(service, monkeypatch, rank, expected):
     limited = structs.replace(service.engine.info, max_lora_rank=rank, max_loras=3)
-    monkeypatch.setattr(type(service.engine), "info", limited, raising=False)
+    monkeypatch.setattr(service.engine, "info", limited)
     assert _vllm_config(service)["lora_config"] == expected
 
 

@@ -18,9 +18,7 @@ def pause(service):
 @pytest.fixture
 def stopped_engine(service):
     """Its requests keep running, without a race, until the test calls `resume` on it."""
-    children = psutil.Process().children()
-    workers = [child for child in children if "engines.native.process.worker" in child.cmdline()]
-    engine = max(workers, key=psutil.Process.create_time)
+    engine = psutil.Process(service.engine._worker._process.pid)
     engine.suspend()
     yield engine
     engine.resume()

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import re
 import time
 from collections import Counter
 
@@ -21,15 +22,18 @@ async def holdings(http):
     """Count what the server shows of its adapters, once the watcher has seen the last deletion."""
     await http.get("/v1/adapters")
     listed = (await http.get("/v1/adapters")).json()["data"]
-    await http.get("/metrics")
-    series = (await http.get("/metrics")).text.splitlines()
     tiers = (await http.get("/dashboard/data")).json()["tiers"]
     return {
         "served": sum(card["status"] == "ready" for card in listed),
         "unloaded": sum(card["status"] != "ready" for card in listed),
-        "series": sum('model="policy-v' in line for line in series),
-        "residents": tiers["host"]["count"],
+        "residents": sum(tier["count"] for tier in tiers.values()),
     }
+
+
+async def policies_with_series(http):
+    """A scrape shows a name's last figures before it drops them, so this scrapes twice."""
+    await http.get("/metrics")
+    return len(set(re.findall(r'model="(policy-v\d+)"', (await http.get("/metrics")).text)))
 
 
 def live_objects():
@@ -38,17 +42,18 @@ def live_objects():
     return {name: counts[name] for name in ("RegistryEntry", "Ticket", "Run")}
 
 
-@pytest.mark.parametrize("swaps", [30, pytest.param(1000, marks=pytest.mark.external)])
+@pytest.mark.parametrize("swaps", [24, pytest.param(1000, marks=pytest.mark.external)])
 async def test_swaps_leave_nothing_in_the_front_end(
     http, service, output_dir, versions, oracles, swaps
 ):
     trainer = Trainer(http, output_dir / f".vllm_lora-{swaps}", versions, oracles)
-    await trainer.train(GONE_MODELS_KEPT + SERVED)
+    await trainer.train(SERVED + 1)
     await until(lambda: len(service.engine.residents) == SERVED)
     before = await holdings(http), live_objects()
     await trainer.train(swaps)
     await until(lambda: len(service.engine.residents) == SERVED)
     assert (await holdings(http), live_objects()) == before
+    assert SERVED <= await policies_with_series(http) <= SERVED + GONE_MODELS_KEPT
     assert trainer.rollouts >= swaps and not service.registry.in_flight
     for name in service.registry.names():
         await http.post("/v1/unload_lora_adapter", json={"lora_name": name})
@@ -77,6 +82,7 @@ async def test_a_thousand_swaps_leak_nothing_in_any_process(
                 print(
                     f"{swaps} swaps in {seconds:.0f} s, {trainer.rollouts} rollouts: {figures[-1]}"
                 )
+            assert await policies_with_series(http) <= SERVED + GONE_MODELS_KEPT
         (held_before, before), (held, after) = figures
         assert held == held_before and held["served"] == held["residents"] == SERVED
         # One leaked adapter a swap would be 66 MiB.

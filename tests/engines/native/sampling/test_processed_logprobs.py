@@ -72,7 +72,8 @@ def processors(how, generated):
     chain.append(TemperatureLogitsWarper(how.temperature or 1.0))
     chain.append(MinPLogitsWarper(how.min_p))
     chain.append(TopKLogitsWarper(how.top_k or VOCAB))
-    chain.append(TopPLogitsWarper(how.top_p))
+    if how.top_p < 1:
+        chain.append(TopPLogitsWarper(how.top_p))
     return chain
 
 
