@@ -12,13 +12,14 @@ import argparse
 import json
 from pathlib import Path
 
-import cpu_tree_attention
 import requests
 import torch
+import trl_on_cpu
 from datasets import Dataset
 from peft import LoraConfig
 from transformers import PrinterCallback, TrainerCallback
 from trl import AsyncGRPOConfig, AsyncGRPOTrainer
+from trl.trainer.async_grpo_trainer import TREE_ATTENTION
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HERE = Path(__file__).parent
@@ -86,7 +87,7 @@ class CompareLogprobs(TrainerCallback):
             logits = model(input_ids=inputs, use_cache=False).logits[0, -len(tokens) :]
             own = (logits / TEMPERATURE).log_softmax(-1)[range(len(tokens)), tokens]
             gaps.append(own - torch.tensor(choice["logprobs"]["token_logprobs"]))
-        model.set_attn_implementation(cpu_tree_attention.TREE_ATTENTION)
+        model.set_attn_implementation(TREE_ATTENTION)
         return torch.cat(gaps).abs().max().item()
 
 
@@ -113,6 +114,7 @@ def main() -> None:
         disable_tqdm=True,
         report_to="none",
     )
+    trl_on_cpu.install()
     trainer = AsyncGRPOTrainer(
         MODEL,
         reward_funcs=brevity,
@@ -120,7 +122,6 @@ def main() -> None:
         train_dataset=read_prompts(),
         peft_config=LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"),
     )
-    cpu_tree_attention.install()
     trainer.remove_callback(PrinterCallback)
     # Callbacks run in the order that they were added, so this one follows the trainer's swap.
     trainer.add_callback(CompareLogprobs(trainer))

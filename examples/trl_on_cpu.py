@@ -1,11 +1,14 @@
-"""Lets TRL's asynchronous GRPO trainer run without a GPU, for which it has only FlashAttention."""
+"""Replaces the two parts of TRL 1.20's asynchronous GRPO trainer that need a GPU.
+
+One is its attention, which calls FlashAttention. The other looks up the GPU's peak speed, for a
+metric. Neither has anything to do with the server.
+"""
 
 from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
-from transformers import AttentionInterface
-from trl.trainer.async_grpo_trainer import TREE_ATTENTION
+from trl.trainer import async_grpo_trainer
 
 
 def attend(module, query, key, value, attention_mask, *, scaling, **tree):
@@ -28,5 +31,6 @@ def attend(module, query, key, value, attention_mask, *, scaling, **tree):
 
 
 def install() -> None:
-    """Call this after the trainer is built, since its constructor registers FlashAttention."""
-    AttentionInterface.register(TREE_ATTENTION, attend)
+    """Call this before the trainer is built."""
+    async_grpo_trainer.tree_attention = attend
+    async_grpo_trainer.get_peak_flops_per_device = lambda accelerator, dtype: None
