@@ -108,6 +108,7 @@ def main() -> None:
         max_completion_length=MAX_TOKENS,
         token_budget=512,
         max_staleness=1,
+        max_concurrent_rollouts=16,
         use_cpu=True,
         bf16=False,
         gradient_checkpointing=False,

@@ -1,5 +1,6 @@
 """examples/grpo.py: TRL's own trainer, on the real model, against a real server."""
 
+import json
 import os
 import subprocess
 import sys
@@ -37,3 +38,6 @@ def test_trl_trains_on_rollouts_and_agrees_with_the_server_after_every_swap(tmp_
     assert max(map(float, gaps)) < 1e-3
     assert min(map(float, stale_gaps[1:])) > 1e-2
     assert float(lengths[-1]) < float(lengths[0])
+    # The first batch is never stale, so TRL's own loss must have seen the server's figures too.
+    state = json.loads((tmp_path / f"checkpoint-{STEPS}/trainer_state.json").read_text())
+    assert state["log_history"][0]["sampling/sampling_logp_difference/max"] < 1e-3
