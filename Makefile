@@ -12,8 +12,8 @@ test: .venv/dev.stamp
 	$(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist loadfile $(FLAGS)
 
 # Also needs chromium, haproxy, prometheus, promtool and ip on the PATH, and, for Ray's own network
-# namespace, root or user namespaces. The tests read only TRL's chat templates, so it comes without
-# its dependencies.
+# namespace, root or user namespaces. TRL comes without its dependencies, since the tests' own
+# requirements cover what they use of it.
 test-all: test
 	$(INSTALL) --editable '.[dev,ray]' --requirement tests/clients/requirements.txt
 	$(INSTALL) --no-deps trl==1.20.0
