@@ -21,10 +21,11 @@ def all_routers() -> list[APIRouter]:
         pages,
         responses,
         tokens,
+        training,
         triton_server,
         uploads,
     )
 
     generation = (completions, chat, responses, classify, models, tokens, triton_server)
-    operations = (adapters, uploads, health, metrics, dashboard, pages)
+    operations = (adapters, uploads, training, health, metrics, dashboard, pages)
     return [module.router for module in (*generation, *operations)]
