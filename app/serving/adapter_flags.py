@@ -1,4 +1,4 @@
-"""This module checks --adapters, --adapter and --pin as far as it can without the model."""
+"""This module checks the flags that name adapters, as far as it can without the model."""
 
 import os
 from collections.abc import Iterator
@@ -13,6 +13,7 @@ from adapters.sources.folders import AdapterFolders
 from adapters.sources.hub import fetch_adapter
 from adapters.sources.precheck import check_files
 from app.serving.names import name_problem
+from app.serving.upload_flag import prepare_upload_dir
 from app.settings import Settings
 from engines.readers import Readers
 
@@ -26,8 +27,12 @@ def open_disk(settings: Settings) -> Disk:
 async def check_adapter_flags(settings: Settings) -> None:
     """Raise an `AdapterError` that names the flag at fault. Nothing is downloaded."""
     disk = open_disk(settings)
-    with closing(AdapterFolders(settings.adapters, disk)) as folders:
+    with closing(
+        AdapterFolders(settings.adapters, disk, upload_dir=settings.upload_dir)
+    ) as folders:
         await folders.check_roots()
+        if settings.upload_dir:
+            await disk.look(settings.upload_dir, partial(prepare_upload_dir, settings))
         named = set()
         for flag in settings.adapter:
             name, _, source = flag.partition("=")

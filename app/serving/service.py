@@ -6,9 +6,11 @@ from app.generation.tokenizer import Tokenizer
 from app.observability.metrics import Metrics
 from app.sandbox.client import Sandbox
 from app.serving.admission import Admission
+from app.serving.keyring import Keyring
 from app.serving.lifecycle import Lifecycle
 from app.serving.registry import Registry
 from app.serving.request_defaults import RequestDefaults
+from app.serving.uploads import Uploads
 from app.settings import Settings
 from engines.protocol import Engine
 
@@ -27,6 +29,9 @@ class Service:
     version: str
     sandbox: Sandbox
     request_defaults: RequestDefaults
+    keyring: Keyring
+    uploads: Uploads | None
+    """This is None without `--upload-dir`."""
 
     @property
     def catalog(self) -> Registry:

@@ -23,8 +23,9 @@ def all_routers() -> list[APIRouter]:
         tokens,
         training,
         triton_server,
+        uploads,
     )
 
     generation = (completions, chat, responses, classify, models, tokens, triton_server)
-    operations = (adapters, training, health, metrics, dashboard, pages)
+    operations = (adapters, training, uploads, health, metrics, dashboard, pages)
     return [module.router for module in (*generation, *operations)]
