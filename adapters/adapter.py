@@ -57,3 +57,5 @@ class Adapter:
     """The keys are module names."""
     classifier: Tensor | None = None
     """This [labels, hidden] matrix scores the prompt's last hidden state, in place of the head."""
+    vocab_size: int | None = None
+    """If the embedding and the head were resized for training, they have this many rows."""

@@ -6,6 +6,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from adapters.tokens import AddedTokens
+
 Tier = Literal["device", "host", "disk"]
 
 MIX = "(mix)"
@@ -21,6 +23,8 @@ class AdapterRef(Struct, frozen=True):
     """The version changes whenever the path or its files do. Engines cache by it, never by name."""
     parts: "tuple[MixPart, ...]" = ()
     """If there are any, this is their weighted mix, and `path` is the first one's folder."""
+    added_tokens: AddedTokens | None = None
+    """A request's reference has the tokens that this version's tokenizer adds, if it adds any."""
 
 
 class MixPart(Struct, frozen=True):

@@ -22,7 +22,7 @@ def read_mix(parts: Sequence[MixPart], read: Callable[[AdapterRef], Adapter]) ->
     for part in parts:
         try:
             adapter = read(part.adapter)
-            _check(adapter)
+            _check(adapter, part.adapter)
         except AdapterError as error:
             raise type(error)(f"Adapter {part.adapter.name!r} cannot be mixed. {error}") from None
         for module, update in adapter.low_rank.items():
@@ -31,8 +31,9 @@ def read_mix(parts: Sequence[MixPart], read: Callable[[AdapterRef], Adapter]) ->
     return make_adapter("mix", low_rank, replaced={}, token_rows={})
 
 
-def _check(adapter: Adapter) -> None:
-    faults = [f"a fully trained {name}" for name in adapter.replaced]
+def _check(adapter: Adapter, ref: AdapterRef) -> None:
+    faults = ["added tokens"] if ref.added_tokens or adapter.vocab_size else []
+    faults += [f"a fully trained {name}" for name in adapter.replaced]
     faults += [f"trainable tokens in {name}" for name in adapter.token_rows]
     if any(update.magnitude is not None for update in adapter.low_rank.values()):
         faults.append("DoRA")

@@ -48,6 +48,8 @@ class ModelSpec:
     """The full names of the text model's other parameters. No adapter may change these."""
     towers: frozenset[str] = frozenset()
     """The modules that text never passes through, such as `model.vision_tower`."""
+    used_rows: int | None = None
+    """The tokenizer needs this many rows of the embedding, if known. Any others are spare rows."""
 
     @property
     def vocab(self) -> int:

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from adapters.errors import LoraplexError
 from adapters.identity import AdapterInfo, AdapterRef, Tier
+from adapters.tokens import AddedTokens
 
 FinishReason = Literal["stop", "length"]
 Limit = Literal["sequences", "tokens", "kv_cache", "adapter_memory", "adapter_loading"]
@@ -30,10 +31,14 @@ Feature = Literal[
     "priority",
     "classify",
     "mix",
+    "added_tokens",
 ]
 
 OPT_IN_FEATURES: frozenset[Feature] = frozenset(
-    {"allowed_token_ids", "logprob_token_ids", "prompt_top_logprobs", "priority", "classify", "mix"}
+    {
+        *("allowed_token_ids", "logprob_token_ids", "prompt_top_logprobs", "priority"),
+        *("classify", "mix", "added_tokens"),
+    }
 )
 """An engine that is older than one of these would ignore it, so it must list those that it has."""
 
@@ -143,6 +148,8 @@ class Grammar(Struct, frozen=True):
     """Its author sets this if it never forces a long text. It then compiles faster."""
     plain: bool = False
     """Its author sets this if it is known to be cheap to compile. It then needs no sandbox."""
+    added_tokens: AddedTokens | None = None
+    """The grammar is compiled for the model's tokenizer with these tokens of an adapter."""
 
 
 Guide = Grammar

@@ -44,7 +44,7 @@ def same_version(ref: AdapterRef) -> Iterator[None]:
 
 
 def _require_version(ref: AdapterRef) -> None:
-    if ref_of(ref.name, ref.path) != ref:
+    if ref_of(ref.name, ref.path).version != ref.version:
         raise AdapterChangedError(
             f"The files of adapter {ref.name!r} changed before they were read. "
             "Send the request again once the copy has ended."

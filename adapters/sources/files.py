@@ -22,11 +22,12 @@ NPY_WEIGHTS = "model.lora_weights.npy"
 TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 ADDED_TOKENS = "added_tokens.json"
+GENERATION_CONFIG = "generation_config.json"
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 FILES = (
     *(PEFT_CONFIG, SAFETENSORS, PICKLE, NPY_CONFIG, NPY_WEIGHTS),
     *(TOKENIZER, TOKENIZER_CONFIG, ADDED_TOKENS, "chat_template.jinja", "chat_template.json"),
-    TOOL_TEMPLATE,
+    *(TOOL_TEMPLATE, GENERATION_CONFIG),
 )
 """These files can change an answer. Logs, model cards and optimiser states cannot."""
 

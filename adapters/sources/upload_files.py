@@ -22,7 +22,7 @@ _KEPT = (
     *(file for file in FILES if file not in _OTHER_WEIGHTS),
     # The rest make the upload as complete for PEFT and transformers as the folder it came from.
     *("special_tokens_map.json", "vocab.json", "vocab.txt", "merges.txt"),
-    *("tokenizer.model", "spiece.model", "generation_config.json"),
+    *("tokenizer.model", "spiece.model"),
     *("preprocessor_config.json", "processor_config.json", "README.md"),
 )
 _NAMED_TEMPLATE = re.compile(r"additional_chat_templates/[A-Za-z0-9_-]{1,64}\.jinja")

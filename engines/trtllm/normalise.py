@@ -106,7 +106,8 @@ def _write(adapter: Adapter, folder: Path, capacity: Capacity) -> Normalised:
 
 
 def _check(adapter: Adapter, capacity: Capacity) -> None:
-    faults = [f"a fully trained {name}" for name in adapter.replaced]
+    faults = [] if adapter.vocab_size is None else ["the resized tables of added tokens"]
+    faults += [f"a fully trained {name}" for name in adapter.replaced]
     faults += [f"trainable tokens in {name}" for name in adapter.token_rows]
     if adapter.classifier is not None:
         faults.append("a classifier head")

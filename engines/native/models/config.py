@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from adapters.spec import ModelSpec
+from adapters.tokens import used_rows
 from engines.native.models.errors import UnsupportedModelError, summarize
 from engines.native.models.hf_config import (
     auto_class,
@@ -53,13 +54,21 @@ class ModelConfig:
 
     def untied(self) -> "ModelConfig":
         """Return the same model with a head of its own."""
-        return replace(self, trace=replace(self.trace, spec=replace(self.spec, tied=False)))
+        return self._with_spec(replace(self.spec, tied=False))
+
+    def with_tokenizer(self, unknown_token_ids: tuple[int, ...]) -> "ModelConfig":
+        """Return the same model, with a spec that says where its spare rows begin."""
+        used = used_rows(self.spec.vocab, unknown_token_ids)
+        return self._with_spec(replace(self.spec, used_rows=used))
+
+    def _with_spec(self, spec: ModelSpec) -> "ModelConfig":
+        return replace(self, trace=replace(self.trace, spec=spec))
 
 
 def read_config(config: EngineConfig) -> ModelConfig:
     """Read config.json, and raise `StartupError` if the model cannot be served."""
     hf, raw = read_hf_config(Path(config.model), config.hf_overrides)
-    return _describe(hf, choose_scheme(raw, config))
+    return _describe(hf, choose_scheme(raw, config)).with_tokenizer(config.unknown_token_ids)
 
 
 def read_spec(folder: str) -> ModelSpec:
