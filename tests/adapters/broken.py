@@ -179,14 +179,29 @@ broken("token-rows-missing", ["trainable_token_indices"], config(trainable_token
 
 _MORE = {"vocab_size": 322}
 broken(
-    "resized-embedding",
-    ["[322, 64]", "add tokens"],
+    "resized-without-tokenizer",
+    ["322 tokens", "Save the tokenizer"],
     base=_MORE,
     modules_to_save=["embed_tokens", "lm_head"],
 )
-broken("resized-lora-on-head", ["add tokens"], base=_MORE, target_modules=["lm_head"])
 broken(
-    "new-trainable-token", ["token 321", "add tokens"], base=_MORE, trainable_token_indices=[321]
+    "resized-lora-on-head",
+    ["no row of model.embed_tokens"],
+    base=_MORE,
+    target_modules=["lm_head"],
+    save={"save_embedding_layers": False},
+)
+broken(
+    "shrunk-below-the-tokenizer",
+    ["300 tokens", "needs 320"],
+    base={"vocab_size": 300},
+    modules_to_save=["lm_head"],
+)
+broken(
+    "new-trainable-token",
+    ["token 320", "save_embedding_layers"],
+    base=_MORE,
+    trainable_token_indices=[321],
 )
 
 
@@ -196,7 +211,7 @@ def _add_token(model, folder):
     tokenizer.save_pretrained(train(model, folder))
 
 
-BROKEN["tokenizer-adds-tokens"] = _add_token, ["<tool>", "add tokens"]
+BROKEN["tokenizer-adds-tokens"] = _add_token, ["<tool>", "no rows"]
 
 # Methods and options that are not served
 

@@ -4,6 +4,7 @@ Where PEFT would skip a tensor, or let one overwrite another, the adapter is ref
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -18,12 +19,11 @@ from adapters.formats.peft.heads import take_classifier, without_lm_head
 from adapters.formats.peft.keys import Key
 from adapters.formats.peft.names import OTHER_MODEL, ModelNames
 from adapters.formats.peft.options import Options, choose_options
+from adapters.formats.peft.resizing import as_trained, check_resized
 from adapters.formats.tensors import read_tensors
 from adapters.sources.files import PEFT_CONFIG, AdapterFiles
-from adapters.sources.peft_config import MERGE, read_peft_config
+from adapters.sources.peft_config import read_peft_config
 from adapters.spec import ModelSpec, layer_of
-
-_ADDS_TOKENS = f"Adapters that add tokens or resize the vocabulary are not served. {MERGE}"
 
 
 def read_peft(files: AdapterFiles, spec: ModelSpec) -> Adapter:
@@ -35,7 +35,11 @@ def read_peft(files: AdapterFiles, spec: ModelSpec) -> Adapter:
     names = ModelNames(spec, tensors)
     contents = Contents(files.weights.name, tensors, names)
     options = choose_options(config, contents, names.spelling)
-    adapter = _Reader(contents, options, spec).read(classifier)
+    trained_on = as_trained(spec, contents, options)
+    adapter = _Reader(contents, options, trained_on).read(classifier)
+    if trained_on.vocab != spec.vocab:
+        adapter = replace(adapter, vocab_size=trained_on.vocab)
+    check_resized(adapter, spec, files)
     check_activated(adapter, spec)
     return adapter
 
@@ -77,18 +81,7 @@ class _Reader:
             parts.require_target(
                 contents, options, key_a, projection=self._is_projection(key.module)
             )
-        rank = len(contents.unused[key_a])
-        self._check_vocabulary(key_a, rank, module.inputs)
-        self._check_vocabulary(key_b, module.outputs, rank)
         return parts.take_low_rank(contents, options, key_a, key_b, module.outputs, module.inputs)
-
-    def _check_vocabulary(self, key: Key, *size: int) -> None:
-        """Refuse a tensor of the embedding or the head that is wrong only in its token count."""
-        found = self.contents.unused[key].shape
-        if key.module in self.tables and len(found) == len(size):
-            wrong = {want for got, want in zip(found, size, strict=True) if got != want}
-            if wrong == {self.spec.vocab}:
-                raise self.contents.wrong_shape(key, size, _ADDS_TOKENS)
 
     def _check_layer_count(self, low_rank: Mapping[str, LowRank]) -> None:
         """Refuse the adapter of a shallower model.
@@ -142,7 +135,6 @@ class _Reader:
         size = self.spec.parameters[f"{key.module}.{key.parameter}"]
         if len(size) == 2 and key.module not in self.tables:
             raise parts.whole_projection(self.contents, key)
-        self._check_vocabulary(key, *size)
         return self.contents.take(key, *size)
 
     def _share(self, tensors: dict[str, Tensor], remedy: str) -> None:
@@ -172,8 +164,8 @@ class _Reader:
         key, option = Key(module, "token_rows"), parts.TOKEN_OPTION
         if max(ids) >= self.spec.vocab:
             raise AdapterError(
-                f"{option} has token {max(ids)}, but the model has {self.spec.vocab} tokens. "
-                + _ADDS_TOKENS
+                f"{option} has token {max(ids)}, but the tables in {self.contents.file} have "
+                f"{self.spec.vocab} rows. {SAME_RUN}"
             )
         parts.check_token_ids(ids)
         if key not in self.contents.unused:
