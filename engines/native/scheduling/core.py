@@ -17,6 +17,7 @@ from engines.native.scheduling.cached_adapter import CachedAdapter
 from engines.native.scheduling.scheduler import Scheduler
 from engines.native.scheduling.sequence import ScheduledBatch, Sequence, SequenceGroup, StepOutput
 from engines.native.scheduling.tasks import wrong_task
+from engines.native.scheduling.token_check import token_without_row
 from engines.packed_logprobs import PackedLogprobs
 from engines.protocol import (
     Delta,
@@ -209,6 +210,8 @@ class EngineCore:
             self._scheduler.pause(seq_group)
         elif reason := wrong_task(seq_group.request, adapter.info if adapter else None):
             self._refuse(seq_group, InvalidRequestError(reason))
+        elif reason := token_without_row(seq_group):
+            self._refuse(seq_group, AdapterError(reason))
         elif seq_group.paused:
             if not seq_group.live:
                 seq_group.add_sequences()
