@@ -2,25 +2,34 @@
 
 import json
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from llguidance import LLTokenizer
+from msgspec import structs
 
+from adapters.tokens import AddedToken
 from engines.protocol import EngineConfig, InvalidRequestError
 
 log = logging.getLogger("loraplex")
 
 
-def grammar_tokenizer(config: EngineConfig, vocab: int, *, as_saved: bool = False) -> LLTokenizer:
+def grammar_tokenizer(
+    config: EngineConfig, vocab: int, *, as_saved: bool = False, added: Sequence[AddedToken] = ()
+) -> LLTokenizer:
     """Return the tokenizer that grammars are compiled for. This call blocks.
 
     Text that a grammar forces continues the output, so it must not get the space that some
-    tokenizers put before a text. That space is turned off unless `as_saved` is true.
+    tokenizers put before a text. That space is turned off unless `as_saved` is true. `added` has
+    an adapter's tokens.
+
     The `InvalidRequestError` that this raises can be shown to a client.
     """
     try:
         description = json.loads(_describe(config))
+        if added:
+            _add_tokens(description, added)
         if not as_saved:
             _drop_leading_space(description.get("normalizer"))
             _drop_leading_space(description.get("pre_tokenizer"))
@@ -44,6 +53,15 @@ def _describe(config: EngineConfig) -> str | bytes:
 
     converted = AutoTokenizer.from_pretrained(folder, trust_remote_code=config.trust_remote_code)
     return str(converted.backend_tokenizer.to_str())
+
+
+def _add_tokens(description: dict[str, Any], added: Sequence[AddedToken]) -> None:
+    # Ids are given out in order, so any that only tokenizer_config.json has need a placeholder.
+    new_ids = range(_count_ids(description), max(token.id for token in added))
+    placeholders = [AddedToken(f"<placeholder {id}>", id, special=True) for id in new_ids]
+    tokens = {token["id"]: token for token in description.get("added_tokens", [])}
+    tokens |= {token.id: structs.asdict(token) for token in (*placeholders, *added)}
+    description["added_tokens"] = [tokens[id] for id in sorted(tokens)]
 
 
 def _drop_leading_space(step: dict[str, Any] | None) -> None:

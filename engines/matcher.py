@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
+import msgspec
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from engines.protocol import Grammar, InvalidRequestError
@@ -23,7 +24,9 @@ _STACK_SIZE_LOCK = threading.Lock()
 
 
 def grammar_hash(grammar: Grammar) -> bytes:
-    return hashlib.sha256(f"{grammar.kind}:{grammar.text}".encode(errors="surrogatepass")).digest()
+    tokens = msgspec.json.encode(grammar.added_tokens)
+    text = f"{grammar.kind}:{grammar.text}".encode(errors="surrogatepass")
+    return hashlib.sha256(tokens + text).digest()
 
 
 def compile_matcher(

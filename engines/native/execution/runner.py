@@ -3,20 +3,22 @@
 import time
 from array import array
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from engines.native.backends.backend import Backend
+from engines.native.backends.reference.linear import base_token_ids
 from engines.native.execution.batch import Inputs, Segment, Span, segment_rows
 from engines.native.execution.kv_cache import KVCache
 from engines.native.execution.transfer import as_words, download, upload
 from engines.native.lora.packing import PlacedAdapter
 from engines.native.models.decoder import Decoder
 from engines.native.sampling.classifier import classify
-from engines.native.sampling.logits_processors import LogitsProcessors
-from engines.native.sampling.logprobs import PendingListedLogprobs, PendingLogprobs, log_softmax
-from engines.native.sampling.processed_logprobs import sample_with_logprobs
+from engines.native.sampling.drawing import Draw, Drawer
+from engines.native.sampling.logprobs import PendingLogprobs, log_softmax
+from engines.native.sampling.own_vocabulary import OwnVocabularies
 from engines.native.sampling.sampler import SamplingBatch, noise_key
 from engines.native.scheduling.sequence import Chunk, ScheduledBatch, Sequence, StepOutput
 from engines.protocol import Sampling
@@ -41,9 +43,11 @@ class ModelRunner:
         self._decoder = decoder
         self._kv_cache = kv_cache
         self._backend = backend
-        self._processed_logprobs = processed_logprobs
-        self._logits_processors = LogitsProcessors()
+        self._vocab = decoder.weights.spec.vocab
+        self._vocabularies = OwnVocabularies(self._vocab, unknown, self._device)
         self._unknown = torch.tensor(unknown, dtype=torch.int64, device=self._device)
+        self._drawer = Drawer(backend.sample, self._unknown, processed_logprobs)
+        self._own_drawer = Drawer(backend.sample, self._unknown[:0], processed_logprobs)
         self._sampled = self._unknown[:0]  # These are the previous step's tokens.
         self._ended = 0.0
 
@@ -92,37 +96,20 @@ class ModelRunner:
 
     def sample(self, batch: ScheduledBatch) -> Callable[[], StepOutput]:
         prompt_logprobs = self._score_prompts(batch)
-        sampled_seqs, errors, pending, pending_listed = batch.sampled_seqs(), {}, None, None
-        scored = [row for row, s in enumerate(sampled_seqs) if s.sampling.logprobs is not None]
-        alternatives, listed = _alternatives([sampled_seqs[row].sampling for row in scored])
         self._sampled = self._unknown[:0]
-        class_logits = {}
-        if sampled_seqs:
+        class_logits, draws = {}, []
+        if sampled_seqs := batch.sampled_seqs():
             segments = segment_rows(
                 [(_adapter(chunk), len(chunk.sampled_seqs)) for chunk in batch.chunks]
             )
             last_hidden = self._hidden[self._last_rows]
             class_logits = classify(last_hidden, batch.classified)
             logits = self._logits(last_hidden, segments)
-            if scored:
-                (rows,) = upload(self._device, scored)
-                if not self._processed_logprobs:
-                    logprobs = log_softmax(logits[rows])
-            errors = self._logits_processors.apply(logits, sampled_seqs)
-            if len(self._unknown):
-                logits.index_fill_(1, self._unknown, -torch.inf)
-            if scored and self._processed_logprobs:
-                self._sampled, logprobs = sample_with_logprobs(
-                    self._backend.sample, logits, self._sampling_batch, rows
-                )
+            if any(self._vocabularies.has_one(chunk.sequence) for chunk in batch.chunks):
+                self._sampled, draws = self._draw_apart(batch, last_hidden, logits)
             else:
-                self._sampled = self._backend.sample(logits, self._sampling_batch)
-            if scored:
-                if listed:
-                    pending_listed = PendingListedLogprobs.take(logprobs, listed)
-                pending = PendingLogprobs.take(
-                    logprobs, self._sampled[rows], max(alternatives), self._unknown
-                )
+                draws = [self._drawer.draw(logits, sampled_seqs, self._sampling_batch)]
+                self._sampled = draws[0].tokens
         tokens, started = download(self._sampled), self._started
         done = torch.cuda.current_stream().record_event() if self.overlaps else None
 
@@ -130,14 +117,11 @@ class ModelRunner:
             if done:
                 done.synchronize()
             began, self._ended = max(started, self._ended), time.perf_counter()
-            result = StepOutput(self._ended - began, tokens.tolist(), errors=errors)
+            result = StepOutput(self._ended - began, tokens.tolist())
             result.class_logits = {s: values.tolist() for s, values in class_logits.items()}
-            if pending:
-                entries = pending.read(alternatives)
-                if pending_listed:
-                    pending_listed.add_to(entries)
-                for row, entry in zip(scored, entries, strict=True):
-                    result.logprobs[sampled_seqs[row]] = entry
+            for draw in draws:
+                result.errors |= draw.errors
+                result.logprobs |= draw.read_logprobs()
             for sequence, part in prompt_logprobs:
                 counts = [_prompt_alternatives(sequence.sampling)] * len(part.values)
                 result.prompt_logprobs.setdefault(sequence, []).extend(part.read(counts))
@@ -145,11 +129,38 @@ class ModelRunner:
 
         return output
 
+    def _draw_apart(
+        self, batch: ScheduledBatch, hidden: Tensor, logits: Tensor
+    ) -> tuple[Tensor, list[Draw]]:
+        """Sample the rows that have a vocabulary of their own, and then the others."""
+        own: list[Chunk] = []
+        others: list[Chunk] = []
+        for chunk in batch.chunks:
+            (own if self._vocabularies.has_one(chunk.sequence) else others).append(chunk)
+        tokens, draws = self._last_rows.new_empty(len(logits)), []
+        for chunks in own, others:
+            sequences = [sequence for chunk in chunks for sequence in chunk.sampled_seqs]
+            if not sequences:
+                continue
+            (rows,) = upload(self._device, [sequence.sample_row for sequence in sequences])
+            whole = self._sampling_batch
+            part = SamplingBatch(whole.keys[rows], whole.settings[rows], whole.filtered)
+            if chunks is own:
+                segments = segment_rows([(_adapter(c), len(c.sampled_seqs)) for c in chunks])
+                wide = self._with_added_logits(hidden[rows], logits[rows], segments)
+                unknown = self._vocabularies.unknown_masks(sequences)
+                draws.append(self._own_drawer.draw(wide, sequences, part, unknown))
+            else:
+                draws.append(self._drawer.draw(logits[rows], sequences, part))
+            tokens.index_copy_(0, rows, draws[-1].tokens)
+        return tokens, draws
+
     def _run(
         self, token_ids: Tensor, positions: Tensor, long_rope: Tensor, spans: list[Span]
     ) -> Tensor:
         segments = segment_rows([(span.adapter, span.count) for span in spans])
         embedded = self._backend.linear_ops.embed(token_ids, self._decoder.weights, segments)
+        token_ids = base_token_ids(token_ids, self._vocab, segments)
         return self._backend.forward(Inputs(embedded, token_ids, positions, long_rope), spans)
 
     def _logits(self, hidden: Tensor, segments: list[Segment]) -> Tensor:
@@ -158,6 +169,10 @@ class ModelRunner:
 
         return self._decoder.logits(hidden, head)
 
+    def _with_added_logits(self, hidden: Tensor, logits: Tensor, segments: list[Segment]) -> Tensor:
+        head = partial(self._backend.linear_ops.added_logits, segments=segments)
+        return self._vocabularies.join(logits, self._decoder.logits(hidden, head), segments)
+
     def _score_prompts(self, batch: ScheduledBatch) -> list[tuple[Sequence, PendingLogprobs]]:
         parts, row = [], 0
         for chunk in batch.chunks:
@@ -165,12 +180,18 @@ class ModelRunner:
             for start in chunk.scored[::SCORED_ROWS]:
                 count = min(SCORED_ROWS, chunk.scored.stop - start)
                 hidden = self._hidden[row + start - chunk.start :][:count]
-                logprobs = log_softmax(self._logits(hidden, [Segment(_adapter(chunk), 0, count)]))
+                segments = [Segment(_adapter(chunk), 0, count)]
+                logits, unknown = self._logits(hidden, segments), self._unknown
+                if self._vocabularies.has_one(sequence):
+                    logits = self._with_added_logits(hidden, logits, segments)
+                    unknown = self._vocabularies.unknown(sequence)
+                logprobs = log_softmax(logits)
+                del logits
                 (following,) = upload(self._device, sequence.prompt[start + 1 : start + 1 + count])
                 alternatives = _prompt_alternatives(sequence.sampling)
                 ranked = sequence.sampling.prompt_top_logprobs is not None
                 part = PendingLogprobs.take(
-                    logprobs, following, alternatives, self._unknown, ranked=ranked
+                    logprobs, following, alternatives, unknown, ranked=ranked
                 )
                 parts.append((sequence, part))
             row += chunk.end - chunk.start
@@ -180,13 +201,6 @@ class ModelRunner:
 def _adapter(chunk: Chunk) -> PlacedAdapter | None:
     entry = chunk.adapter
     return entry.placed if entry else None
-
-
-def _alternatives(scored: list[Sampling]) -> tuple[list[int], dict[int, tuple[int, ...]]]:
-    """Return how many of the likeliest tokens each row reports, and what some list instead."""
-    counts = [0 if how.logprob_token_ids else how.logprobs or 0 for how in scored]
-    listed = {row: how.logprob_token_ids for row, how in enumerate(scored) if how.logprob_token_ids}
-    return counts, listed
 
 
 def _prompt_alternatives(sampling: Sampling) -> int:

@@ -21,6 +21,7 @@ from adapters.adapter import CLASSIFIER, Adapter, LowRank
 from adapters.errors import AdapterError
 from adapters.identity import AdapterInfo
 from adapters.spec import ModelSpec
+from engines.native.lora import token_rows
 from engines.native.weights.layers import Linear, Weights
 
 ALIGN = 64
@@ -41,7 +42,9 @@ class Update:
     b: Tensor | None = None  # [rank, outputs]
     gain: Tensor | None = None  # [outputs]; for a norm, its whole weight
     bias: Tensor | None = None  # [outputs]; for a norm, its whole bias
-    weight: Tensor | None = None  # stands in for the embedding or the head, or is a classifier
+    weight: Tensor | None = None  # [outputs, inputs] of a classifier, or of a head's added rows
+    token_ids: Tensor | None = None  # int64 [count], ascending: the changed rows of a table
+    rows: Tensor | None = None  # [count, hidden], which stand in for those
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +64,8 @@ class PackedAdapter:
     max_rank: int
     has_extras: bool
     """True if any module has a gain or a bias."""
+    vocab: int
+    """Its embedding and its head have this many rows."""
 
     @property
     def nbytes(self) -> int:
@@ -81,6 +86,8 @@ class PlacedAdapter:
         if module not in self._views and (fields := self.packed.offsets.get(module)):
             data = self.memory[self.offset :]
             views = {f: data[at : at + size.numel()].view(size) for f, (at, size) in fields.items()}
+            if "token_ids" in views:
+                views["token_ids"] = views["token_ids"].view(torch.int64)
             self._views[module] = Update(**views)
         return self._views.get(module)
 
@@ -131,13 +138,18 @@ def pack(adapter: Adapter, base: Weights) -> PackedAdapter:
     updates = {m: _fold(adapter, m, base) for m in base.spec.modules if m in touched}
     if adapter.classifier is not None:
         updates[CLASSIFIER] = {"weight": adapter.classifier}
+        updates.pop(base.spec.head, None)
+    if adapter.vocab_size is not None:
+        _fit_resized(updates, base.spec)
 
     offsets: Offsets = {module: {} for module, fields in updates.items() if fields}
     end = table_size(base.spec, dtype)
     # Going field by field makes the matrices of modules that share an input adjacent.
-    for name in ("a", "b", "gain", "bias", "weight"):
+    for name in ("a", "b", "gain", "bias", "weight", "rows", "token_ids"):
         for module, fields in updates.items():
             if name in fields:
+                if name == "token_ids":
+                    fields[name] = fields[name].view(dtype)
                 offsets[module][name] = end, fields[name].shape
                 end += _aligned(fields[name].numel())
 
@@ -145,7 +157,8 @@ def pack(adapter: Adapter, base: Weights) -> PackedAdapter:
     table = np.zeros((len(rows), len(FIELDS)), np.int32)
     for module, places in offsets.items():
         for name, (at, size) in places.items():
-            data[at : at + size.numel()].view(size).copy_(updates[module][name])
+            if name != "token_ids":
+                data[at : at + size.numel()].view(size).copy_(updates[module][name])
         if module in rows:
             rank = places["a"][1][0] if "a" in places else 0
             starts = [places[name][0] // ALIGN if name in places else 0 for name in FIELDS[1:]]
@@ -155,11 +168,15 @@ def pack(adapter: Adapter, base: Weights) -> PackedAdapter:
             f"With its scale applied the adapter's weights are not finite in {dtype}. "
             "Check lora_alpha, or serve with a wider --dtype."
         )
+    # The integers are written after that check, since their bits could be those of a NaN.
+    for module, places in offsets.items():
+        if "token_ids" in places:
+            at, size = places["token_ids"]
+            data[at : at + size.numel()] = updates[module]["token_ids"]
     data.view(torch.int32)[: table.size] = torch.from_numpy(table.ravel())
     highest = dict(zip(FIELDS, table.max(0).tolist(), strict=True))
-    return PackedAdapter(
-        adapter.info, data, offsets, highest["rank"], highest["gain"] + highest["bias"] > 0
-    )
+    has_extras, vocab = highest["gain"] + highest["bias"] > 0, adapter.vocab_size or base.spec.vocab
+    return PackedAdapter(adapter.info, data, offsets, highest["rank"], has_extras, vocab)
 
 
 def host_zeros(size: int, dtype: torch.dtype) -> Tensor:
@@ -174,6 +191,14 @@ def _aligned(size: int) -> int:
     return -(-size // ALIGN) * ALIGN
 
 
+def _fit_resized(updates: dict[str, dict[str, Tensor]], spec: ModelSpec) -> None:
+    """Fit the updates of resized tables to the base model's, which all rows of a batch share."""
+    if embedding := updates.get(spec.embedding):
+        updates[spec.embedding] = token_rows.fit_embedding(embedding, spec.vocab)
+    if head := updates.get(spec.head):
+        updates[spec.head], updates[token_rows.ADDED_HEAD] = token_rows.split_head(head, spec.vocab)
+
+
 def _fold(adapter: Adapter, module: str, base: Weights) -> dict[str, Tensor]:
     """Compute the fields of one module's `Update`."""
     spec = base.spec
@@ -182,14 +207,10 @@ def _fold(adapter: Adapter, module: str, base: Weights) -> dict[str, Tensor]:
         trained_norm = {"gain": weight, "bias": new_bias}
         return {name: tensor for name, tensor in trained_norm.items() if tensor is not None}
     fields: dict[str, Tensor] = {}
-    if module in (spec.embedding, spec.head):
-        original = base.weight(module)
-        weight = original if weight is None else weight.to(original)
-        if trained := adapter.token_rows.get(module):
-            ids = trained.token_ids.to(original.device)
-            weight = weight.index_copy(0, ids, trained.rows.to(original))
-        if not torch.equal(weight, original):  # Trainers often save an untouched copy.
-            fields["weight"] = weight
+    is_table, vocab = module in (spec.embedding, spec.head), adapter.vocab_size or spec.vocab
+    changed = token_rows.changed_rows(adapter, module, base) if is_table else None
+    if changed:
+        fields["token_ids"], fields["rows"] = changed.token_ids, changed.rows
 
     low_rank, gain, bias = adapter.low_rank.get(module), None, None
     if low_rank:
@@ -198,7 +219,9 @@ def _fold(adapter: Adapter, module: str, base: Weights) -> dict[str, Tensor]:
             bias = low_rank.bias.float() * low_rank.scale
         if low_rank.magnitude is not None:
             with _DORA_NORMS:
-                weight = base.weight(module) if weight is None else weight
+                weight = base.weight(module)
+                if is_table:
+                    weight = token_rows.whole_table(weight, changed, vocab)
                 norms = _row_norms(weight.T if module == spec.embedding else weight, low_rank)
                 del weight
             gain = fields["gain"] = low_rank.magnitude.float() / norms
@@ -208,6 +231,8 @@ def _fold(adapter: Adapter, module: str, base: Weights) -> dict[str, Tensor]:
     if touches_bias and (old_bias := base.bias(module)) is not None:
         # The base's own bias is inside `base(x)`, where the gain scales it too: correct for that.
         old_bias = old_bias.float().cpu()
+        if is_table:
+            old_bias = token_rows.resized(old_bias, vocab)
         scaled = old_bias if gain is None else old_bias * gain.to(base.embedding.dtype)
         correction = (old_bias if new_bias is None else new_bias.float()) - scaled
         bias = correction if bias is None else bias + correction

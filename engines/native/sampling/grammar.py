@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
+from adapters.tokens import MAX_ADDED_TOKENS, AddedTokens
 from engines.grammar import grammar_tokenizer
 from engines.matcher import CompilerThreads, grammar_hash
 from engines.native.sampling.grammar_state import GrammarState, Vocabulary
@@ -22,6 +23,8 @@ CACHED_SECONDS = 1.0
 
 A second builds some tens of megabytes.
 """
+CACHED_VOCABULARIES = 8
+"""Each tokenizer with added tokens needs a vocabulary of its own, as large as the model's."""
 _LARGE_TEXT = 16 * 2**10
 
 
@@ -30,6 +33,8 @@ class _Compiled:
     result: GrammarState | str
     """A string is the reason for a refusal."""
     seconds: float
+    vocabulary: Vocabulary | None = None
+    """This is None if the tokenizer could not be read."""
 
 
 @dataclass(slots=True)
@@ -50,6 +55,8 @@ class GrammarCompiler:
         self._small_threads, self._large_threads = CompilerThreads(8), CompilerThreads(2)
         self._vocabulary: Vocabulary | None = None
         self._vocabulary_lock = threading.Lock()
+        self._own_vocabularies: OrderedDict[AddedTokens, Vocabulary] = OrderedDict()
+        self._own_vocabulary_lock = threading.Lock()
         self._lock = threading.RLock()
         self._compilations: dict[bytes, _Compilation] = {}
         self._cache: OrderedDict[bytes, _Compiled] = OrderedDict()
@@ -60,10 +67,14 @@ class GrammarCompiler:
         with self._lock:
             if compiled := self._cache.get(key):
                 self._cache.move_to_end(key)
+                if grammar.added_tokens:
+                    self._recall_vocabulary(grammar.added_tokens)
                 _answer(waiter, compiled)
                 return waiter
             if key not in self._compilations:
-                large = len(grammar.text) > _LARGE_TEXT
+                added = grammar.added_tokens
+                needs_vocabulary = added is not None and added not in self._own_vocabularies
+                large = needs_vocabulary or len(grammar.text) > _LARGE_TEXT
                 threads = self._large_threads if large else self._small_threads
                 task = threads.submit(partial(self._compile_and_answer, key, grammar))
                 self._compilations[key] = _Compilation(task)
@@ -87,6 +98,30 @@ class GrammarCompiler:
                 self._vocabulary = Vocabulary(grammar_tokenizer(self._config, self._vocab))
             return self._vocabulary
 
+    def _load_own_vocabulary(self, added: AddedTokens) -> Vocabulary:
+        """Return the vocabulary with an adapter's tokens. Only one is built at a time."""
+        if vocabulary := self._recall_vocabulary(added):
+            return vocabulary
+        with self._own_vocabulary_lock:
+            if vocabulary := self._recall_vocabulary(added):
+                return vocabulary
+            size = self._vocab + MAX_ADDED_TOKENS
+            vocabulary = Vocabulary(grammar_tokenizer(self._config, size, added=added.tokens))
+            with self._lock:
+                self._own_vocabularies[added] = vocabulary
+                if len(self._own_vocabularies) > CACHED_VOCABULARIES:
+                    _, evicted = self._own_vocabularies.popitem(last=False)
+                    # A cached grammar would keep its vocabulary in memory.
+                    for key in [k for k, one in self._cache.items() if one.vocabulary is evicted]:
+                        del self._cache[key]
+            return vocabulary
+
+    def _recall_vocabulary(self, added: AddedTokens) -> Vocabulary | None:
+        with self._lock:
+            if vocabulary := self._own_vocabularies.get(added):
+                self._own_vocabularies.move_to_end(added)
+            return vocabulary
+
     def _forget(self, key: bytes, waiter: Future[GrammarState]) -> None:
         """Drop a waiter. A compilation that nobody waits for does not start."""
         with self._lock:
@@ -100,22 +135,24 @@ class GrammarCompiler:
         with self._lock:
             waiters = self._compilations.pop(key).waiters
             # A failure to read the tokenizer is not the grammar's fault, and may pass.
-            if self._vocabulary:
+            kept = (self._vocabulary, *self._own_vocabularies.values())
+            if compiled.vocabulary and compiled.vocabulary in kept:
                 self._remember(key, compiled)
         for waiter in waiters:
             _answer(waiter, compiled)
 
     def _compile(self, grammar: Grammar) -> _Compiled:
+        added, vocabulary = grammar.added_tokens, None
         try:
-            vocabulary = self._load_vocabulary()
+            vocabulary = self._load_own_vocabulary(added) if added else self._load_vocabulary()
             began = time.thread_time()
             result = GrammarState(vocabulary, grammar)
         except InvalidRequestError as error:
-            return _Compiled(str(error), 0)
+            return _Compiled(str(error), 0, vocabulary)
         except BaseException as error:  # A panic in llguidance's Rust is not even an `Exception`.
             log.exception("A grammar failed to compile")
-            return _Compiled(f"The output cannot be constrained: {str(error)[:500]}", 0)
-        return _Compiled(result, time.thread_time() - began)
+            return _Compiled(f"The output cannot be constrained: {str(error)[:500]}", 0, vocabulary)
+        return _Compiled(result, time.thread_time() - began, vocabulary)
 
     def _remember(self, key: bytes, compiled: _Compiled) -> None:
         """Cache a result, and evict the least recently used ones that no longer fit."""

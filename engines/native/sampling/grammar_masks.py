@@ -12,7 +12,7 @@ from typing import cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from llguidance import LLExecutor
+from llguidance import LLExecutor, LLMatcher
 from llguidance.numpy import fill_next_token_bitmask, fill_next_token_bitmask_par
 
 from engines.matcher import STACK_BYTES
@@ -51,10 +51,11 @@ class GrammarMasks:
         """
         if not sequences:
             return array("q"), {}
-        words = _start_of(sequences[0]).mask_words
-        masks = np.zeros((len(sequences), words), np.int32)
-        timed = self._rows_to_time(len(sequences))
-        together, states = [], {}
+        # A tokenizer with an adapter's tokens has longer masks than the model's own.
+        lengths = [_start_of(sequence).mask_words for sequence in sequences]
+        masks = {words: np.zeros((len(sequences), words), np.int32) for words in set(lengths)}
+        together: dict[int, list[tuple[LLMatcher, int]]] = {}
+        timed, states = self._rows_to_time(len(sequences)), {}
         for row, sequence in enumerate(sequences):
             excess = self._excess.get(sequence.seq_group, 0.0)
             if excess > EXCESS_SECONDS:
@@ -62,18 +63,19 @@ class GrammarMasks:
             began = time.thread_time()
             state = states[row] = self._advance(sequence)
             if excess or row in timed:
-                fill_next_token_bitmask(state.matcher, masks, row)
+                fill_next_token_bitmask(state.matcher, masks[lengths[row]], row)
             else:
-                together.append((state.matcher, row))
+                together.setdefault(lengths[row], []).append((state.matcher, row))
             self._charge(sequence.seq_group, time.thread_time() - began)
         began = time.perf_counter()
-        if together:
-            fill_next_token_bitmask_par(self._executor, together, masks)
+        for words, matchers in together.items():
+            fill_next_token_bitmask_par(self._executor, matchers, masks[words])
         self._was_slow = time.perf_counter() - began > REQUEST_SECONDS
 
         size = -(-vocab // 64) * 8
         bits = np.zeros((len(sequences), size), np.uint8)
-        bits[:, : 4 * words] = masks.view(np.uint8)[:, :size]
+        for words, filled in masks.items():
+            bits[:, : 4 * words] |= filled.view(np.uint8)[:, :size]
         errors = {}
         for row, sequence in enumerate(sequences):
             if self._excess.get(sequence.seq_group, 0.0) > EXCESS_SECONDS:

@@ -12,6 +12,7 @@ import torch
 from triton import next_power_of_2
 from triton.runtime import driver
 
+from adapters.tokens import MAX_ADDED_TOKENS
 from engines.native.backends.cuda import head
 from engines.native.backends.cuda.buckets import CudaBatch
 from engines.native.backends.cuda.head import CudaLinear
@@ -35,7 +36,10 @@ def compile_kernels(
     like = weights.embedding
     logits = like.new_zeros(1, weights.spec.vocab, dtype=torch.float32)
     sampling = SamplingBatch(like.new_zeros(1, dtype=torch.int64), logits.new_zeros(1, 4), True)
-    launches: list[Launch] = [partial(sampler, logits, sampling)]
+    with_added_tokens = logits.new_zeros(1, weights.spec.vocab + MAX_ADDED_TOKENS)
+    launches: list[Launch] = [
+        partial(sampler, one, sampling) for one in (logits, with_added_tokens)
+    ]
     for rows in head.TILE_ROWS:
         hidden = like.new_zeros(rows, weights.head.inputs)
         launches.append(partial(linear_ops.logits, hidden, weights.head, []))

@@ -7,9 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from adapters.tokens import MAX_ADDED_TOKENS
 from engines.native.backends.reference.gathered import FEW_ROWS, gathered_delta
 from engines.native.execution.batch import Segment
 from engines.native.lora.packing import Update
+from engines.native.lora.token_rows import ADDED_HEAD
 from engines.native.weights.dense import DenseWeight
 from engines.native.weights.layers import Linear, Weights
 
@@ -19,6 +21,13 @@ def matmul_fp32(x: Tensor, weight: Tensor) -> Tensor:
     if x.is_cuda and x.dtype != torch.float32:
         return torch.mm(x, weight.T, out_dtype=torch.float32)
     return F.linear(x, weight).float()
+
+
+def base_token_ids(tokens: Tensor, vocab: int, segments: list[Segment]) -> Tensor:
+    """Return ids that the base model's tables have rows for. Its last row stands in for others."""
+    if any(segment.adapter and segment.adapter.packed.vocab > vocab for segment in segments):
+        return tokens.clamp(max=vocab - 1)
+    return tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,18 +91,37 @@ class ReferenceLinear:
         for segment in segments:
             if update := segment.adapter and segment.adapter.update(head.modules[0]):
                 inputs, out = x[segment.start : segment.end], y[segment.start : segment.end]
-                if update.weight is not None:
-                    out.copy_(self._head_matmul(inputs, update.weight, head.bias))
+                if update.rows is not None and update.token_ids is not None:
+                    bias = None if head.bias is None else head.bias[update.token_ids]
+                    changed = self._head_matmul(inputs, update.rows, bias)
+                    out.index_copy_(1, update.token_ids, changed)
                 self._adapt(out, inputs, update)
         return y
 
+    def added_logits(self, x: Tensor, segments: list[Segment]) -> Tensor:
+        """Return the logits of the ids beyond the base model's, or 0 for one without a row."""
+        y = x.new_zeros(len(x), MAX_ADDED_TOKENS, dtype=torch.float32)
+        for segment in segments:
+            update = segment.adapter.update(ADDED_HEAD) if segment.adapter else None
+            if update and update.weight is not None:
+                inputs = x[segment.start : segment.end]
+                out = self._head_matmul(inputs, update.weight, None)
+                self._adapt(out, inputs, update)
+                y[segment.start : segment.end, : len(update.weight)] = out
+        return y
+
     def embed(self, tokens: Tensor, weights: Weights, segments: list[Segment]) -> Tensor:
-        y, module = weights.embedding[tokens], weights.spec.embedding
+        y = weights.embedding[base_token_ids(tokens, len(weights.embedding), segments)]
+        module = weights.spec.embedding
         for segment in segments:
             if update := segment.adapter and segment.adapter.update(module):
                 ids, out = tokens[segment.start : segment.end], y[segment.start : segment.end]
-                if update.weight is not None:
-                    out.copy_(update.weight[ids])
+                if update.rows is not None and update.token_ids is not None:
+                    places = torch.searchsorted(update.token_ids, ids).clamp_(
+                        max=len(update.rows) - 1
+                    )
+                    is_changed = update.token_ids[places] == ids
+                    torch.where(is_changed[:, None], update.rows[places], out, out=out)
                 self._expand(out, None if update.a is None else update.a.T[ids], update)
         if weights.embed_scale != 1:
             y *= weights.embed_scale

@@ -16,7 +16,7 @@ RANKS = (8, 16, 24, 32, 64)
 
 def random_adapters(values_per_rank):
     sizes = [64 + rank * values_per_rank for rank in RANKS * 4]
-    return [PackedAdapter(AdapterInfo("", "", ()), torch.rand(n), {}, 0, False) for n in sizes]
+    return [PackedAdapter(AdapterInfo("", "", ()), torch.rand(n), {}, 0, False, 0) for n in sizes]
 
 
 def contents(placed):
@@ -49,7 +49,7 @@ def test_contents_survive_slides_of_any_distance(weights_on, monkeypatch, stagin
 def test_steps_in_flight_read_whole_adapters_while_others_are_uploaded_and_moved(weights_on):
     rng, budget, base = random.Random(0), 2**28, weights_on("cuda")
     adapters = [
-        PackedAdapter(one.info, one.data.pin_memory(), {}, 0, False)
+        PackedAdapter(one.info, one.data.pin_memory(), {}, 0, False, 0)
         for one in random_adapters(2**18)
     ]
     expected = {packed: packed.data.cuda() for packed in adapters}
