@@ -2,7 +2,6 @@
 
 from app.generation.detokenizer import Detokenizer, StopStrings
 from app.generation.job import ChoiceDelta, GenerationJob
-from app.generation.tokenizer import Tokenizer
 from engines.packed_logprobs import PackedLogprobs
 from engines.protocol import Delta
 
@@ -13,13 +12,13 @@ class Choice:
     It ends at the token that completes a stop string, even if the engine has already sent more.
     """
 
-    def __init__(self, job: GenerationJob, index: int, tokenizer: Tokenizer) -> None:
+    def __init__(self, job: GenerationJob, index: int) -> None:
         request = job.request
         prompt = job.prompts[index // len(request.seeds)]
         self.finished = False
         self._index = index
         self._detokenizer = Detokenizer(
-            tokenizer, job.hidden, prompt if job.continues_prompt else ()
+            job.tokenizer, job.hidden, prompt if job.continues_prompt else ()
         )
         self._stops = StopStrings(job.stop, keep=job.keep_stop) if job.stop else None
         self._silent = frozenset() if job.keep_stop else request.sampling.stop_token_ids

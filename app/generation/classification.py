@@ -33,7 +33,7 @@ def classification_job(
         priority=priority,
         task="classify",
     )
-    return GenerationJob(request, [array("i", prompt) for prompt in prompts])
+    return GenerationJob(request, [array("i", prompt) for prompt in prompts], tokenizer)
 
 
 def probabilities(logits: Sequence[float]) -> list[float]:

@@ -7,6 +7,7 @@ from functools import partial
 
 from msgspec import Struct, field, structs
 
+from app.generation.tokenizer import Tokenizer
 from engines.protocol import FinishReason, Logprobs, Request
 
 
@@ -28,6 +29,8 @@ class GenerationJob:
     request: Request
     prompts: Sequence[Sequence[int]]
     """These are the request's prompts as arrays, which the garbage collector does not walk."""
+    tokenizer: Tokenizer
+    """This is the adapter's own tokenizer if it adds tokens, and else the model's."""
     stop: tuple[str, ...] = ()
     keep_stop: bool = False
     """If this is true, the text includes the stop string or stop token that ends a choice."""

@@ -4,7 +4,10 @@ from array import array
 from collections.abc import Collection, Sequence
 from functools import cache
 
+from msgspec import structs
+
 from adapters.identity import AdapterRef
+from adapters.tokens import MAX_ADDED_TOKENS
 from app.errors import ApiError
 from app.generation import prompts
 from app.generation.features import check_features
@@ -71,8 +74,8 @@ def tokenize(
             )
         prompt = prompts.or_bos(tokenizer, tokens, param)
     prompts.check_fits(len(prompt), max_tokens, limit, param)
-    prompts.check_token_ids(prompt, info.vocab_size, param)
-    return list(map(_token_ids(info.vocab_size).__getitem__, prompt))
+    prompts.check_token_ids(prompt, tokenizer.vocab_size(info.vocab_size), param)
+    return list(map(_token_ids(info.vocab_size + MAX_ADDED_TOKENS).__getitem__, prompt))
 
 
 @cache
@@ -103,23 +106,24 @@ def build_job(
     `prompt_logprobs` scores the prompt for `echo`, with `logprobs` alternatives.
     `end_token` is an extra end-of-sequence token, such as the one that an adapter was trained with.
     """
+    vocab_size = tokenizer.vocab_size(info.vocab_size)
     _check_lengths(params, max_tokens, grammar)
     prompt_top_logprobs = _prompt_top_logprobs(params, logprobs if prompt_logprobs else None)
     if params.prompt_logprobs is not None:
         check_prompt_entries(sum(map(len, tokens)), params.prompt_logprobs, "prompt_logprobs")
     if params.logprob_token_ids:
-        _check_logprob_token_ids(params, logprobs, info.vocab_size)
+        _check_logprob_token_ids(params, logprobs, vocab_size)
         logprobs = len(params.logprob_token_ids)
     # An open-ended reply mostly ends long before the context does. `Run` counts it as it grows.
     length = params.min_tokens if params.open_ended and not params.ignore_eos else max_tokens
     check_entries(len(tokens) * choices * length, logprobs, params.logprobs_field)
-    prompts.check_token_ids(params.stop_token_ids, info.vocab_size, "stop_token_ids")
-    _check_can_be_sampled(params.logit_bias, tokenizer, info.vocab_size, "logit_bias")
-    _check_can_be_sampled(params.allowed_token_ids, tokenizer, info.vocab_size, "allowed_token_ids")
-    own_ends = [end_token] if end_token is not None and end_token < info.vocab_size else []
+    prompts.check_token_ids(params.stop_token_ids, vocab_size, "stop_token_ids")
+    _check_can_be_sampled(params.logit_bias, tokenizer, vocab_size, "logit_bias")
+    _check_can_be_sampled(params.allowed_token_ids, tokenizer, vocab_size, "allowed_token_ids")
+    own_ends = [end_token] if end_token is not None and end_token < vocab_size else []
     ends = () if params.ignore_eos else (*tokenizer.eos_token_ids, *own_ends)
     # The likeliest token has at least 1 / vocab_size of the mass, so a smaller top_p is greedy.
-    keeps_one = params.top_k == 1 or params.top_p * info.vocab_size <= 1
+    keeps_one = params.top_k == 1 or params.top_p * vocab_size <= 1
     cold = params.temperature < _MIN_TEMPERATURE
     greedy = cold or keeps_one
     # Processed log-probabilities show the filters, except at temperature 0.
@@ -128,18 +132,18 @@ def build_job(
         max_tokens=max_tokens,
         temperature=0.0 if greedy else params.temperature,
         top_p=1.0 if greedy else params.top_p,
-        top_k=top_k if not cold and 0 < top_k < info.vocab_size else 0,
+        top_k=top_k if not cold and 0 < top_k < vocab_size else 0,
         min_p=0.0 if greedy else params.min_p,
         presence_penalty=params.presence_penalty,
         frequency_penalty=params.frequency_penalty,
         repetition_penalty=params.repetition_penalty,
         logit_bias={token: bias for token, bias in params.logit_bias.items() if bias},
-        bad_words=_bad_words(params, tokenizer, info.vocab_size),
+        bad_words=_bad_words(params, tokenizer, vocab_size),
         stop_token_ids=frozenset((*ends, *params.stop_token_ids)),
         min_tokens=params.min_tokens,
         logprobs=logprobs,
         prompt_logprobs=prompt_logprobs or params.prompt_logprobs is not None,
-        guide=grammar,
+        guide=for_tokenizer(grammar, tokenizer) if grammar else None,
         allowed_token_ids=params.allowed_token_ids,
         logprob_token_ids=params.logprob_token_ids,
         prompt_top_logprobs=prompt_top_logprobs,
@@ -157,11 +161,19 @@ def build_job(
     return GenerationJob(
         request,
         [array("i", prompt) for prompt in tokens],
+        tokenizer,
         stop=params.stop,
         stop_reasons=frozenset(params.stop_token_ids).difference(ends),
         keep_stop=params.include_stop_str_in_output,
         hidden=tokenizer.special_ids if params.skip_special_tokens else frozenset(),
     )
+
+
+def for_tokenizer(grammar: Grammar, tokenizer: Tokenizer) -> Grammar:
+    """Return the grammar with the tokens that it needs, if the tokenizer is an adapter's own."""
+    if tokenizer.own_tokens is None:
+        return grammar
+    return structs.replace(grammar, added_tokens=tokenizer.own_tokens)
 
 
 def _check_lengths(params: SamplingParams, max_tokens: int, grammar: Grammar | None) -> None:

@@ -7,7 +7,6 @@ from adapters.errors import LoraplexError
 from app.generation.choice import Choice
 from app.generation.job import ChoiceDelta, GenerationJob
 from app.generation.logprob_limit import check_entries
-from app.generation.tokenizer import Tokenizer
 from engines.protocol import Delta, EngineInfo, Generation, Summary
 
 _DELTAS_PER_TURN = 1024
@@ -19,7 +18,6 @@ class Run:
 
     def __init__(
         self,
-        tokenizer: Tokenizer,
         info: EngineInfo,
         job: GenerationJob,
         model: str,
@@ -41,7 +39,7 @@ class Run:
         if "seed" in info.unsupported:
             self.seeds = [None] * self._open
         self._logprobs = job.request.sampling.logprobs
-        self._choices = [Choice(job, index, tokenizer) for index in range(self._open)]
+        self._choices = [Choice(job, index) for index in range(self._open)]
         self._changed: dict[Choice, None] = {}
         """These choices have output that has not been taken, in the order that it came."""
         self._untaken_tokens = 0

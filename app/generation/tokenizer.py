@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from operator import index
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import Any
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from adapters.tokens import AddedTokens
 from engines.checkpoint import decoder_config
 from engines.overrides import apply_overrides
 from engines.protocol import StartupError
@@ -22,6 +23,9 @@ _SHORT_TEXT = 2048
 
 class Tokenizer:
     """A tokenizer is safe to use from several threads."""
+
+    own_tokens: AddedTokens | None = None
+    """An adapter's own tokenizer has these tokens beyond the base model's."""
 
     def __init__(
         self,
@@ -77,12 +81,13 @@ class Tokenizer:
                 "another folder or Hub id with --tokenizer."
             )
         self._anchor: int = vocabulary.get("a", min(self._known))
-        self.token_bytes = cache(self._token_bytes)
+        self.token_bytes: Callable[[int], bytes] = cache(self._token_bytes)
 
         try:
             config = apply_overrides(config, overrides or {})
             decoder = decoder_config(config)
             rows = decoder.get("vocab_size") or max(self._known) + 1
+            self.model_rows: int = rows
             self.unknown_token_ids = tuple(i for i in range(rows) if i not in self._known)
             configs = (decoder, config, generation)
             ends = [self._hf.eos_token_id, *(c.get("eos_token_id") for c in configs)]
@@ -99,6 +104,10 @@ class Tokenizer:
 
     def knows(self, token: int) -> bool:
         return token in self._known
+
+    def vocab_size(self, model_rows: int) -> int:
+        """Return how many ids a request may use, where the base model has this many."""
+        return model_rows
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         if not self._backend:
@@ -159,8 +168,7 @@ class Tokenizer:
         """Return the bytes that the token adds inside a text. An unknown id adds none."""
         if token not in self._known:
             return b""
-        # Decoded alone, a SentencePiece token would lose its leading space.
-        text = self.decode([self._anchor, token]).removeprefix(self.decode([self._anchor]))
+        text = self._text_inside(token)
         if "\ufffd" not in text:
             return text.encode()
         name = self._hf.convert_ids_to_tokens(token)
@@ -171,6 +179,10 @@ class Tokenizer:
         if all(letter in _BYTE_OF_LETTER for letter in name):
             return bytes(_BYTE_OF_LETTER[letter] for letter in name)
         return text.encode()
+
+    def _text_inside(self, token: int) -> str:
+        # Decoded alone, a SentencePiece token would lose its leading space.
+        return self.decode([self._anchor, token]).removeprefix(self.decode([self._anchor]))
 
     def _doubles_bos(self, text: str, tokens: list[int]) -> bool:
         """Return whether the tokenizer put a BOS before one that the text already has."""

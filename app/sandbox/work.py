@@ -18,8 +18,8 @@ class Work:
     def __init__(self, setup: Setup) -> None:
         # What can run away in a grammar does not depend on the model's vocabulary, which would
         # take llguidance over 100 MB.
-        added = {token: text.encode() for text, token in setup.added_tokens.items()}
-        self._tokenizer = byte_tokenizer(added, max(added, default=-1) + 1)
+        self._added = {token: text.encode() for text, token in setup.added_tokens.items()}
+        self._tokenizer = byte_tokenizer(self._added, max(self._added, default=-1) + 1)
         self._render_jinja_template = _import_renderer()
         for template in setup.templates:
             # A broken template is reported to each request that uses it.
@@ -33,8 +33,13 @@ class Work:
         return self._render(job, limits.PROMPT_BYTES + 2 * size)
 
     def _check(self, grammar: Grammar) -> Reply:
+        tokenizer = self._tokenizer
+        # Only Lark can name a token, and it does so in angle brackets.
+        if grammar.added_tokens and grammar.kind == "lark" and "<" in grammar.text:
+            added = self._added | {t.id: t.content.encode() for t in grammar.added_tokens.tokens}
+            tokenizer = byte_tokenizer(added, max(added) + 1)
         try:
-            check_mask(compile_matcher(self._tokenizer, grammar))
+            check_mask(compile_matcher(tokenizer, grammar))
         except InvalidRequestError as error:
             return Reply(str(error), refused=True)
         return Reply("")

@@ -13,6 +13,7 @@ from app.generation.chat.rendering import render_if_cheap
 from app.generation.chat.shape import Json, Shape
 from app.generation.chat.templates import ChatTemplate, choose_template
 from app.generation.threads import offload
+from app.generation.tokenizer import Tokenizer
 from app.sandbox.messages import PackedRenderJob, TemplateError
 from app.serving.service import Service
 
@@ -24,11 +25,12 @@ _SHAPES: OrderedDict[tuple[str, bool], Shape] = OrderedDict()
 @dataclass(frozen=True)
 class PromptWriter:
     service: Service
+    tokenizer: Tokenizer
     template: ChatTemplate
     shape: Shape
 
     async def write(self, chat: ChatInput) -> str:
-        tokenizer = self.service.tokenizer
+        tokenizer = self.tokenizer
         defaults = self.service.settings.default_chat_template_kwargs
 
         def render_or_pack() -> str | PackedRenderJob:
@@ -44,22 +46,24 @@ async def prompt_writer(
     service: Service, adapter: AdapterRef | None, chat: ChatInput
 ) -> PromptWriter:
     """Return the writer for this conversation: the adapter's template, else the model's."""
-    tokenizer = service.tokenizer
+    tokenizer = await service.tokenizer_for(adapter)
     choose = partial(choose_template, tokenizer, adapter, tools=bool(chat.tools))
     template = await offload(choose, when=adapter is not None)
-    shape = await _shape(service, template, tools=chat.involves_tools)
+    shape = await _shape(service, tokenizer, template, tools=chat.involves_tools)
     if chat.involves_tools:
         shape = with_format(shape, service.settings.tool_call_parser, tokenizer.added_tokens)
-    return PromptWriter(service, template, shape)
+    return PromptWriter(service, tokenizer, template, shape)
 
 
-async def _shape(service: Service, template: ChatTemplate, *, tools: bool) -> Shape:
+async def _shape(
+    service: Service, tokenizer: Tokenizer, template: ChatTemplate, *, tools: bool
+) -> Shape:
     """Return the template's shape. One that runs out of time or memory fails the request here."""
 
     async def render(messages: Sequence[Json], offered: list[Json], shape: Shape) -> str | None:
         chat = ChatInput(messages, offered, True, False, {})
         try:
-            return await PromptWriter(service, template, shape).write(chat)
+            return await PromptWriter(service, tokenizer, template, shape).write(chat)
         except TemplateError:
             return None
 
@@ -68,7 +72,7 @@ async def _shape(service: Service, template: ChatTemplate, *, tools: bool) -> Sh
         _SHAPES.move_to_end(key)
         return _SHAPES[key]
     if tools:
-        for_text = await _shape(service, template, tools=False)
+        for_text = await _shape(service, tokenizer, template, tools=False)
         shape = await probe_tools(render, for_text, template.text)
     else:
         shape = await probe_text(render)

@@ -14,6 +14,7 @@ from app.generation.job import GenerationJob
 from app.generation.logprob_limit import check_prompt_entries
 from app.generation.request import GenerationRequest
 from app.generation.threads import offload
+from app.generation.tokenizer import Tokenizer
 from app.serving.chat_prompt import PromptWriter, prompt_writer
 from app.serving.service import Service
 from engines.protocol import Grammar
@@ -31,8 +32,8 @@ async def prepare(
     service: Service, request: GenerationRequest, adapter: AdapterRef | None
 ) -> Prepared:
     if isinstance(request.prompt, str):
-        prompt = request.prompt
-        build = partial(_prepare_text, service, request, adapter, prompt)
+        prompt, tokenizer = request.prompt, await service.tokenizer_for(adapter)
+        build = partial(_prepare_text, service, tokenizer, request, adapter, prompt)
     else:
         chat = request.prompt
         writer = await prompt_writer(service, adapter, chat)
@@ -41,7 +42,7 @@ async def prepare(
             service.settings.reasoning_parser,
             budgeted=request.thinking_token_budget is not None,
         )
-        rules = ReplyRules(service.tokenizer, request, writer.template, writer.shape.form, tags)
+        rules = ReplyRules(writer.tokenizer, request, writer.template, writer.shape.form, tags)
         answer = await offload(rules.answer_grammar, when=request.tool_choice is not None)
         prompt = await _write_and_check(service, writer, chat, answer)
         continued = chat.messages[-1]["content"] if chat.continue_final_message else None
@@ -56,7 +57,9 @@ async def _write_and_check(
     """Return the prompt. The sandbox checks the answer's grammar meanwhile, to save time."""
     if answer is None or answer.plain:
         return await writer.write(chat)
-    checking = asyncio.create_task(service.sandbox.check(answer))
+    checking = asyncio.create_task(
+        service.sandbox.check(job_builder.for_tokenizer(answer, writer.tokenizer))
+    )
     try:
         prompt = await writer.write(chat)
         await checking
@@ -66,10 +69,15 @@ async def _write_and_check(
 
 
 def _prepare_text(
-    service: Service, request: GenerationRequest, adapter: AdapterRef | None, prompt: str
+    service: Service,
+    tokenizer: Tokenizer,
+    request: GenerationRequest,
+    adapter: AdapterRef | None,
+    prompt: str,
 ) -> Prepared:
-    tokens = _tokenize(service, request, prompt)
-    return Prepared(_job(service, request, adapter, tokens, request.params.grammar), [], prompt)
+    tokens = _tokenize(service, tokenizer, request, prompt)
+    job = _job(service, tokenizer, request, adapter, tokens, request.params.grammar)
+    return Prepared(job, [], prompt)
 
 
 def _prepare_chat(
@@ -80,23 +88,26 @@ def _prepare_chat(
     answer: Grammar | None,
     start: Start,
 ) -> Prepared:
-    request = rules.request
+    request, tokenizer = rules.request, rules.tokenizer
     assert isinstance(request.prompt, ChatInput)
-    tokens = _tokenize(service, request, prompt)
+    tokens = _tokenize(service, tokenizer, request, prompt)
     if (alternatives := request.params.prompt_logprobs) is not None:
         check_prompt_entries(len(tokens) * request.head.choices, alternatives, "prompt_logprobs")
     room = _max_tokens(service, request, tokens)
-    grammar = rules.whole_grammar(answer, start, service.engine.info.vocab_size, room)
-    job = _job(service, request, adapter, tokens, grammar, rules.template.end_token)
+    vocab_size = tokenizer.vocab_size(service.engine.info.vocab_size)
+    grammar = rules.whole_grammar(answer, start, vocab_size, room)
+    job = _job(service, tokenizer, request, adapter, tokens, grammar, rules.template.end_token)
     parsers = [rules.parser(start, job.hidden) for _ in range(request.head.choices)]
     hidden = job.hidden - rules.needed_tokens(start)
     continues = request.prompt.continue_final_message
     return Prepared(replace(job, hidden=hidden, continues_prompt=continues), parsers, prompt)
 
 
-def _tokenize(service: Service, request: GenerationRequest, prompt: str) -> list[int]:
+def _tokenize(
+    service: Service, tokenizer: Tokenizer, request: GenerationRequest, prompt: str
+) -> list[int]:
     return job_builder.tokenize(
-        service.tokenizer,
+        tokenizer,
         service.engine.info,
         prompt,
         1 if request.max_tokens is None else request.max_tokens,
@@ -116,6 +127,7 @@ def _max_tokens(service: Service, request: GenerationRequest, tokens: list[int])
 
 def _job(
     service: Service,
+    tokenizer: Tokenizer,
     request: GenerationRequest,
     adapter: AdapterRef | None,
     tokens: list[int],
@@ -123,7 +135,7 @@ def _job(
     end_token: int | None = None,
 ) -> GenerationJob:
     return job_builder.build_job(
-        service.tokenizer,
+        tokenizer,
         service.engine.info,
         request.params,
         adapter,

@@ -13,7 +13,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from peft import LoraConfig
-from transformers import AutoTokenizer
 
 from adapters import formats
 from adapters.errors import AdapterChangedError, AdapterError
@@ -26,7 +25,6 @@ from adapters.sources.peft_config import (
     REFUSED,
     PeftConfig,
 )
-from adapters.sources.precheck import check_tokens
 from tests.adapters.folders import (
     CONFIG,
     NPY_CONFIG,
@@ -126,32 +124,6 @@ def test_reading_needs_neither_peft_nor_transformers():
         "import adapters.formats; assert not {'peft', 'transformers'} & set(sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
-
-
-def test_a_trainers_copy_of_the_tokenizer_may_add_a_padding_token(tiny_model, tokenizer, tmp_path):
-    own = AutoTokenizer.from_pretrained(tiny_model)
-    own.add_special_tokens({"pad_token": "[PAD]"})
-    own.save_pretrained(tmp_path)
-    check_tokens(tmp_path, tokenizer.token_name)
-    own.add_tokens(["<tool>"])
-    own.save_pretrained(tmp_path)
-    with pytest.raises(AdapterError, match=r"\('<tool>'\)"):
-        check_tokens(tmp_path, tokenizer.token_name)
-
-
-@pytest.mark.parametrize(
-    ("file", "content"),
-    [
-        ("added_tokens.json", {"<tool>": 320}),
-        ("tokenizer_config.json", {"added_tokens_decoder": {"2": {"content": "<tool>"}}}),
-    ],
-)
-def test_added_tokens_are_found_where_transformers_4_writes_them(
-    tokenizer, tmp_path, file, content
-):
-    (tmp_path / file).write_text(json.dumps(content))
-    with pytest.raises(AdapterError, match="<tool>"):
-        check_tokens(tmp_path, tokenizer.token_name)
 
 
 _WORDS = st.sampled_from(["q_proj", "lm_head", "embed_tokens", "norm", "", ".*", "(", "\ud800"])

@@ -3,14 +3,18 @@
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig
 
 from adapters.adapter import Adapter
-from adapters.errors import LoraplexError
+from adapters.errors import AdapterError, LoraplexError
 from adapters.formats import read_adapter
-from adapters.sources.files import ADDED_TOKENS, TOKENIZER, TOKENIZER_CONFIG
-from adapters.sources.precheck import check_tokens
+from adapters.formats.peft.resizing import check_dropped_rows
+from adapters.sources.tokenizer_files import read_saved_tokens
 from adapters.spec import ModelSpec
+from adapters.tokens import rowless_token, used_rows
+from app.generation.own_tokenizer import read_added_tokens
+from app.generation.tokenizer import Tokenizer
+from engines.checkpoint import resolve_tokenizer
 from engines.native.models.config import read_spec
 
 
@@ -30,11 +34,16 @@ def load_spec(model: str) -> ModelSpec:
 def read_for(folder: Path, model: str, spec: ModelSpec) -> Adapter:
     """Read an adapter with every check that a server of `model` would make."""
     adapter = read_adapter(folder, spec)
-    if any((folder / file).exists() for file in (TOKENIZER, TOKENIZER_CONFIG, ADDED_TOKENS)):
+    is_shrunk = adapter.vocab_size is not None and adapter.vocab_size < spec.vocab
+    if is_shrunk or read_saved_tokens(folder).added:
         try:
-            vocabulary = AutoTokenizer.from_pretrained(model, trust_remote_code=False).get_vocab()
-        except Exception as error:
+            tokenizer = Tokenizer(resolve_tokenizer(model), trust_remote_code=False)
+        except LoraplexError as error:
             raise LoraplexError(f"Cannot read the tokenizer of {model}: {error}") from None
-        names = {id: name for name, id in vocabulary.items()}
-        check_tokens(folder, lambda id: names.get(id, ""))
+        check_dropped_rows(
+            adapter.vocab_size or spec.vocab, used_rows(spec.vocab, tokenizer.unknown_token_ids)
+        )
+        added = read_added_tokens(folder, tokenizer)
+        if added and (reason := rowless_token(added, adapter.vocab_size or spec.vocab)):
+            raise AdapterError(reason)
     return adapter

@@ -19,6 +19,7 @@ _KEPT = (
     "*tokens*.json",
     "vocab.json",
     "merges.txt",
+    "generation_config.json",
 )
 
 

@@ -39,6 +39,8 @@ def describe(adapter: Adapter) -> Description:
         extras.append("lora_bias")
     extras += [f"trained {name}" for name in _by_layer(adapter.replaced)]
     extras += [f"{len(part.rows)} rows of {name}" for name, part in adapter.token_rows.items()]
+    if adapter.vocab_size is not None:
+        extras.append(f"the embedding and the head resized to {adapter.vocab_size} tokens")
     if labels := adapter.info.num_labels:
         extras.append(f"a classifier head with num_labels {labels}")
     if tokens := adapter.info.invocation_tokens:

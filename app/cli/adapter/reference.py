@@ -7,7 +7,7 @@ the reference. The exception is one that was saved for another layout of the mod
 import math
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -18,9 +18,12 @@ import torch
 from transformers import AutoTokenizer
 
 from adapters.errors import LoraplexError
+from adapters.formats import read_adapter
 from adapters.formats.peft.names import TEXT_ONLY, spelling_of
+from adapters.formats.peft.resizing import read_saved_rows
 from adapters.formats.tensors import read_tensors
 from adapters.sources.files import TOKENIZER, find_files, read_text
+from app.cli.adapter.base_model import load_spec
 from app.cli.adapter.convert import convert
 from app.cli.adapter.reference_model import load_reference_model
 
@@ -49,6 +52,7 @@ class Reference:
             own = adapter if (adapter / TOKENIZER).is_file() else model
             self._tokenizer: Any = AutoTokenizer.from_pretrained(own, trust_remote_code=False)
         self._model, method = load_reference_model(model, device)
+        self._resized_to = self._find_resizing()
         if method:
             self.notes.append(
                 f"The reference, {model}, is itself quantised ({method}). If the adapter was "
@@ -61,6 +65,9 @@ class Reference:
     def attach(self) -> None:
         from peft import PeftModel
 
+        if self._resized_to:
+            # PEFT overwrites every new row, so it does not matter how they start.
+            self._model.resize_token_embeddings(self._resized_to, mean_resizing=False)
         with TemporaryDirectory() as scratch, warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             folder = self._adapter
@@ -74,6 +81,15 @@ class Reference:
                 "PEFT did not find some of the tensors that it expected, and left those modules "
                 "unadapted. If their names are at fault, `loraplex adapter convert` fixes them."
             )
+
+    def _find_resizing(self) -> int | None:
+        """Return the number of rows that PEFT needs in the tables, if the model has another."""
+        # PEFT says what is wrong with a folder that cannot be read.
+        with suppress(LoraplexError):
+            saved, rows = read_saved_rows(find_files(self._adapter)), self._rows
+            if saved.count not in (None, rows) or max(saved.trained_ids, default=0) >= rows:
+                return read_adapter(self._adapter, load_spec(self._name)).vocab_size
+        return None
 
     def _why_convert(self) -> str | None:
         files = find_files(self._adapter)
@@ -110,12 +126,18 @@ class Reference:
 
     @property
     def vocab(self) -> int:
+        """Return the number of ids that the base model or the adapter has."""
+        return max(self._rows, self._resized_to or 0)
+
+    @property
+    def _rows(self) -> int:
         return int(self._model.config.get_text_config().vocab_size)
 
     @torch.no_grad()
     def score(self, prompt: list[int], completion: list[int]) -> list[Score]:
         if not completion:
             return []
+        prompt, completion = self._with_rows(prompt), self._with_rows(completion)
         tokens = torch.tensor([prompt + completion[:-1]], device=self._device)
         rows = self._model(tokens, logits_to_keep=len(completion)).logits[0, -len(completion) :]
         rows = rows.float().log_softmax(-1)
@@ -129,7 +151,7 @@ class Reference:
         ends = [self._tokenizer.eos_token_id, self._model.generation_config.eos_token_id]
         ends = [id for end in ends for id in (end if isinstance(end, list) else [end])]
         for _ in range(count):
-            step = torch.tensor([tokens[-1:] or prompt], device=self._device)
+            step = torch.tensor([tokens[-1:] or self._with_rows(prompt)], device=self._device)
             output = self._model(step, past_key_values=cache, use_cache=True, logits_to_keep=1)
             cache = output.past_key_values
             tokens.append(int(output.logits[0, -1].argmax()))
@@ -166,6 +188,11 @@ class Reference:
         for parameter in self._model.parameters():
             if parameter.dtype == torch.float32:
                 parameter.data = parameter.data.bfloat16()
+
+    def _with_rows(self, tokens: list[int]) -> list[int]:
+        """Until `attach`, the model lacks the adapter's added tokens. Its last row stands in."""
+        last = self._rows - 1
+        return [min(token, last) for token in tokens]
 
     def _lora_layers(self) -> list[Any]:
         modules = self._model.modules()
