@@ -29,7 +29,8 @@ class Envelope:
         self._include_usage = body.stream_options.include_usage
         self._continuous_usage = body.stream_options.continuous_usage_stats
         self._token_ids = body.return_token_ids
-        self._tokenizer = service.tokenizer
+        self.tokenizer = service.tokenizer
+        """It spells the tokens. The route replaces it with its job's, once it has one."""
         self._parsers: Sequence[ReplyParser] = ()
         self._common_fields: Json = {
             "id": f"{id_prefix}-{secrets.token_hex(12)}",
@@ -89,13 +90,13 @@ class Envelope:
         if alternatives is None:
             return {}
         prompt = run.job.prompts[run.prompt_index(delta.index)]
-        entries = prompt_logprobs(self._tokenizer, prompt, delta.prompt_logprobs, alternatives)
+        entries = prompt_logprobs(self.tokenizer, prompt, delta.prompt_logprobs, alternatives)
         return {"prompt_logprobs": entries}
 
     def token_label(self, token: int) -> str:
         if self._body.return_tokens_as_token_ids:
             return f"token_id:{token}"
-        return self._tokenizer.token_text(token)
+        return self.tokenizer.token_text(token)
 
     def logprob_entry(self, token: int, score: Logprobs) -> Json:
         """Return a generated token with its alternatives, as chat and Responses list it."""
@@ -110,7 +111,7 @@ class Envelope:
         return {
             "token": self.token_label(token),
             "logprob": finite(logprob),
-            "bytes": list(self._tokenizer.token_bytes(token)),
+            "bytes": list(self.tokenizer.token_bytes(token)),
         }
 
     def _usage(self, run: Run) -> Json:

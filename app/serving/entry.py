@@ -4,7 +4,10 @@ import asyncio
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from msgspec import structs
+
 from adapters.identity import AdapterInfo, AdapterRef
+from adapters.tokens import AddedTokens
 
 
 class EntryState(Enum):
@@ -38,6 +41,15 @@ class RegistryEntry:
     refreshed_at: float = 0.0
     """This is the monotonic time at which the last refresh began, or 0 before the first."""
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    added_tokens: AddedTokens | None = None
+    """Validation finds these in the version's tokenizer."""
+
+    @property
+    def ref_for_requests(self) -> AdapterRef | None:
+        """Return the current version with its added tokens, which then outlast this entry."""
+        if self.ref and self.added_tokens:
+            return structs.replace(self.ref, added_tokens=self.added_tokens)
+        return self.ref
 
     @property
     def validated(self) -> bool:

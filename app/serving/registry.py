@@ -20,7 +20,9 @@ from adapters.identity import AdapterInfo, AdapterRef
 from adapters.sources.folders import SETTLE_SECONDS, AdapterFolders, FolderState
 from adapters.sources.hub import fetch_adapter
 from adapters.sources.paths import holds_adapter
-from adapters.sources.precheck import check_files, check_tokens
+from adapters.sources.precheck import check_files
+from adapters.tokens import AddedTokens
+from app.generation.own_tokenizer import read_added_tokens
 from app.generation.tokenizer import Tokenizer
 from app.serving.adapter_flags import NO_SUCH_PIN, blaming, fetch_for_client, open_disk
 from app.serving.entry import EntryState, RegistryEntry
@@ -127,12 +129,12 @@ class Registry:
                     async with asyncio.timeout(PATIENCE_SECONDS):
                         await self.refresh(name, validate=True)
             if self._versions.in_memory(entry):
-                return entry.ref
+                return entry.ref_for_requests
         entry = await self.refresh(name, validate=True)
         if not entry or entry.unloaded:
             raise not_found(name, param, unloaded=entry is not None)
         if entry.ref and entry.validated and not entry.copying:
-            return entry.ref
+            return entry.ref_for_requests
         raise UnusableAdapterError(name, param, _COPYING if entry.copying else entry.error)
 
     @contextmanager
@@ -220,6 +222,9 @@ class Registry:
                 self._entries[name] = entry
                 await move()
                 entry.refreshed_at, seen = time.monotonic(), await self._folders.state(name)
+                if checked and seen.ref:
+                    validate = partial(self._validate_files, seen.ref, True)
+                    entry.added_tokens = await self._disk.look(seen.ref, validate)
                 state = EntryState.VALIDATED if checked and seen.ref else EntryState.UNVALIDATED
                 self._adopt(name, entry, seen, state)
                 entry.info = checked
@@ -254,7 +259,7 @@ class Registry:
         seen = await self._folders.settled_state(name, None if same else folder)
         if not seen.ref or seen.copying:
             raise AdapterError(_COPYING)
-        await self._disk.look(seen.ref, partial(self._validate_files, seen.ref, True))
+        added = await self._disk.look(seen.ref, partial(self._validate_files, seen.ref, True))
         was_pinned = old.pinned
         pinned = was_pinned if pinned is None else pinned
         with self._versions.counted(seen.ref):
@@ -271,7 +276,7 @@ class Registry:
                     self._folders.named[name] = Path(seen.ref.path)
                 self._adopt(name, entry, seen, EntryState.VALIDATED)
                 entry.info, entry.error, entry.pinned = info, None, pinned
-                entry.refreshed_at = time.monotonic()
+                entry.added_tokens, entry.refreshed_at = added, time.monotonic()
             if pinned and was_pinned:
                 await self._engine.load_adapter(seen.ref, pinned=True)
         return entry
@@ -318,7 +323,8 @@ class Registry:
         if not entry.ref:
             return
         try:
-            await self._disk.look(entry.ref, partial(self._validate_files, entry.ref, thorough))
+            validate = partial(self._validate_files, entry.ref, thorough)
+            added = await self._disk.look(entry.ref, validate)
         except AdapterUnavailableError:
             raise
         except AdapterError as error:
@@ -326,16 +332,22 @@ class Registry:
             return
         entry.error = None
         if thorough:
-            entry.state = EntryState.VALIDATED
+            entry.state, entry.added_tokens = EntryState.VALIDATED, added
         if entry.pinned:
             self._spawn(self._pin(entry.ref))
 
-    def _validate_files(self, ref: AdapterRef, thorough: bool) -> None:
+    def _validate_files(self, ref: AdapterRef, thorough: bool) -> AddedTokens | None:
+        """Return the tokens that the adapter adds. Only a `thorough` validation looks for any."""
         if problem := name_problem(ref.name, self.base_names):
             raise AdapterError(problem)
         check_files(Path(ref.path))
-        if thorough:
-            check_tokens(Path(ref.path), self._tokenizer.token_name)
+        added = read_added_tokens(Path(ref.path), self._tokenizer) if thorough else None
+        if added and "added_tokens" not in self._engine.info.opted_in:
+            raise AdapterError(
+                f"Its tokenizer has added tokens, which the engine ({self._engine.info.name}) does "
+                "not serve. Use --engine native, or merge the adapter into the model."
+            )
+        return added
 
     async def _pin(self, ref: AdapterRef) -> None:
         """Move a pin to a new version. After a passing fault, try again less and less often."""

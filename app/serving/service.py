@@ -1,7 +1,11 @@
 """This module gathers the parts of a running server."""
 
 from dataclasses import dataclass
+from functools import partial
 
+from adapters.identity import AdapterRef
+from app.generation.own_tokenizer import own_tokenizer
+from app.generation.threads import offload
 from app.generation.tokenizer import Tokenizer
 from app.observability.metrics import Metrics
 from app.sandbox.client import Sandbox
@@ -32,6 +36,12 @@ class Service:
     keyring: Keyring
     uploads: Uploads | None
     """This is None without `--upload-dir`."""
+
+    async def tokenizer_for(self, adapter: AdapterRef | None) -> Tokenizer:
+        """Return the adapter's own tokenizer if it adds tokens, and else the model's."""
+        if adapter is None or adapter.added_tokens is None:
+            return self.tokenizer
+        return await offload(partial(own_tokenizer, self.tokenizer, adapter.added_tokens))
 
     @property
     def catalog(self) -> Registry:

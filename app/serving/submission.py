@@ -112,8 +112,6 @@ async def _attempt(
     generation = service.engine.generate(owned_by(ticket.tenant, job.request))
     held.enter_context(closing(generation))
     job = job.submitted()
-    run = Run(
-        service.tokenizer, service.engine.info, job, ticket.model, generation, ticket.on_tokens
-    )
+    run = Run(service.engine.info, job, ticket.model, generation, ticket.on_tokens)
     await run.begin()
     return run

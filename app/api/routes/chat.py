@@ -65,6 +65,7 @@ class _Chat:
         request = await offload(translate, when=heavy)
         prepared = await prepare(self._service, request, adapter)
         self._parsers = prepared.parsers
+        self._envelope.tokenizer = prepared.job.tokenizer
         self._prompt_text = prepared.prompt if body.return_prompt_text else None
         if self._separates:
             self._envelope.count_reasoning(self._parsers)

@@ -22,6 +22,7 @@ from app.generation.job import ChoiceDelta, GenerationJob, RequestHead
 from app.generation.prompts import Prompt
 from app.generation.run import Run
 from app.generation.threads import offload
+from app.generation.tokenizer import Tokenizer
 from app.generation.truncation import Truncation
 from app.serving.chat_prompt import prompt_writer
 from app.serving.service import Service
@@ -53,7 +54,8 @@ class _Classification:
             chat = await offload(partial(chat_input, body, body.tools))
             writer = await prompt_writer(self._service, adapter, chat)
             inputs = [await writer.write(chat)]
-        return await offload(partial(self._build_job, adapter, inputs))
+        tokenizer = await self._service.tokenizer_for(adapter)
+        return await offload(partial(self._build_job, tokenizer, adapter, inputs))
 
     def whole(self, run: Run, choices: list[ChoiceDelta]) -> Json:
         return {
@@ -69,11 +71,13 @@ class _Classification:
     def events(self, run: Run, deltas: list[ChoiceDelta]) -> list[Json]:
         return [self.whole(run, deltas)]
 
-    def _build_job(self, adapter: AdapterRef | None, inputs: list[Prompt]) -> GenerationJob:
+    def _build_job(
+        self, tokenizer: Tokenizer, adapter: AdapterRef | None, inputs: list[Prompt]
+    ) -> GenerationJob:
         service, body, kept = self._service, self._body, self._body.truncate_prompt_tokens
         prompts = [
             job_builder.tokenize(
-                service.tokenizer,
+                tokenizer,
                 service.engine.info,
                 prompt,
                 max_tokens=0,
@@ -84,7 +88,7 @@ class _Classification:
             for prompt in inputs
         ]
         return classification_job(
-            service.tokenizer, adapter, prompts, cache_salt=body.cache_salt, priority=body.priority
+            tokenizer, adapter, prompts, cache_salt=body.cache_salt, priority=body.priority
         )
 
     def _result(self, delta: ChoiceDelta) -> Json:

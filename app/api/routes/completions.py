@@ -26,6 +26,7 @@ from app.generation.logprob_limit import check_prompt_entries
 from app.generation.params import SamplingParams
 from app.generation.run import Run
 from app.generation.threads import offload
+from app.generation.tokenizer import Tokenizer
 from app.serving.service import Service
 from engines.protocol import Logprobs
 
@@ -79,7 +80,8 @@ class _Completion:
     async def build_job(self, adapter: AdapterRef | None) -> GenerationJob:
         body = self._body
         long = body.echo or job_builder.is_long(self._params, body.prompts)
-        return await offload(partial(self._build_job, adapter), when=long)
+        tokenizer = self._envelope.tokenizer = await self._service.tokenizer_for(adapter)
+        return await offload(partial(self._build_job, tokenizer, adapter), when=long)
 
     def whole(self, run: Run, choices: list[ChoiceDelta]) -> Json:
         n = self._body.n
@@ -95,12 +97,12 @@ class _Completion:
     def events(self, run: Run, deltas: list[ChoiceDelta]) -> list[Json]:
         return self._envelope.chunks(run, [self._choice(run, delta) for delta in deltas])
 
-    def _build_job(self, adapter: AdapterRef | None) -> GenerationJob:
+    def _build_job(self, tokenizer: Tokenizer, adapter: AdapterRef | None) -> GenerationJob:
         service, body = self._service, self._body
         special = body.add_special_tokens
         tokens = [
             job_builder.tokenize(
-                service.tokenizer,
+                tokenizer,
                 service.engine.info,
                 p,
                 body.max_tokens,
@@ -115,7 +117,7 @@ class _Completion:
             # `best_of` ranks the candidates by their log-probabilities.
             logprobs = 0
         job = job_builder.build_job(
-            service.tokenizer,
+            tokenizer,
             service.engine.info,
             self._params,
             adapter,
@@ -129,7 +131,7 @@ class _Completion:
         self._check_repeated_prompts(sum(map(len, tokens)) * self._candidates)
         if body.echo:
             self._echoes = [
-                self._echo(p, ids, job.hidden) for p, ids in zip(body.prompts, tokens, strict=True)
+                self._echo(p, ids, job) for p, ids in zip(body.prompts, tokens, strict=True)
             ]
         return job
 
@@ -143,16 +145,14 @@ class _Completion:
         if body.return_token_ids:
             check_prompt_entries(prompt_tokens, 0, "return_token_ids")
 
-    def _echo(
-        self, prompt: prompts.Prompt, tokens: list[int], hidden: frozenset[int]
-    ) -> prompts.Echo:
+    def _echo(self, prompt: prompts.Prompt, tokens: list[int], job: GenerationJob) -> prompts.Echo:
         service, body, truncation = self._service, self._body, self._params.truncation
         context = service.engine.info.max_model_len
         if truncation and len(tokens) == truncation.length(context, body.max_tokens):
             # Only the part that the model reads is echoed.
             prompt = tokens
         special = body.add_special_tokens
-        return prompts.echo(service.tokenizer, prompt, tokens, hidden, add_special_tokens=special)
+        return prompts.echo(job.tokenizer, prompt, tokens, job.hidden, add_special_tokens=special)
 
     def _choice(self, run: Run, delta: ChoiceDelta) -> Json:
         body = self._body

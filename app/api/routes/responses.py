@@ -68,6 +68,7 @@ class _Response:
         logprobs = None
         if body.wants_logprobs:
             envelope = Envelope(service, body, "resp", "response")
+            envelope.tokenizer = prepared.job.tokenizer
             logprobs = TextLogprobs(envelope.logprob_entry, prepared.job.hidden)
         self._resource = Resource(body, adapter.name if adapter else service.registry.base_name)
         self._output = Output(body, prepared.parsers[0], logprobs)

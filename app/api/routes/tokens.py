@@ -29,7 +29,7 @@ async def tokenize(request: Request) -> Response:
     """Return the token ids that a generating route would make of a prompt or a conversation."""
     service, body = service_of(request), await read_body(request, TokenizeBody)
     adapter = await resolve_adapter(service.registry, tenant_of(request), body.model, body.lora)
-    tokenizer = service.tokenizer
+    tokenizer = await service.tokenizer_for(adapter)
     if body.prompt is None:
         text = await unless_client_leaves(request, _chat_prompt(service, body, adapter))
         param = "messages"
@@ -62,13 +62,15 @@ async def tokenize(request: Request) -> Response:
 async def detokenize(request: Request) -> Response:
     """Return the text of some token ids, special tokens included."""
     service, body = service_of(request), await read_body(request, DetokenizeBody)
-    await resolve_adapter(service.registry, tenant_of(request), body.model, body.lora)
+    adapter = await resolve_adapter(service.registry, tenant_of(request), body.model, body.lora)
+    tokenizer = await service.tokenizer_for(adapter)
     if len(body.tokens) > _limit(service):
         raise _too_long("tokens", _limit(service))
 
     def answer() -> Response:
-        prompts.check_token_ids(body.tokens, service.engine.info.vocab_size, "tokens")
-        detokenizer = Detokenizer(service.tokenizer, hidden=frozenset())
+        vocab_size = tokenizer.vocab_size(service.engine.info.vocab_size)
+        prompts.check_token_ids(body.tokens, vocab_size, "tokens")
+        detokenizer = Detokenizer(tokenizer, hidden=frozenset())
         return json_response({"prompt": "".join([detokenizer.push(t) for t in body.tokens])})
 
     return await offload(answer)

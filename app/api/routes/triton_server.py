@@ -85,7 +85,9 @@ class _Generate:
 
     async def build_job(self, adapter: AdapterRef | None) -> GenerationJob:
         end = self._request.params.stop_token_ids
-        prompts.check_token_ids(end, self._service.engine.info.vocab_size, "end_id")
+        tokenizer = await self._service.tokenizer_for(adapter)
+        vocab_size = tokenizer.vocab_size(self._service.engine.info.vocab_size)
+        prompts.check_token_ids(end, vocab_size, "end_id")
         return (await prepare(self._service, self._request, adapter)).job
 
     def whole(self, run: Run, choices: list[ChoiceDelta]) -> Json:
