@@ -4,13 +4,12 @@ from array import array
 from collections.abc import Collection, Sequence
 from functools import cache
 
-from msgspec import structs
-
 from adapters.identity import AdapterRef
 from adapters.tokens import MAX_ADDED_TOKENS
 from app.errors import ApiError
 from app.generation import prompts
 from app.generation.features import check_features
+from app.generation.grammar_tokens import for_tokenizer
 from app.generation.job import GenerationJob
 from app.generation.logprob_limit import check_entries, check_prompt_entries
 from app.generation.params import SamplingParams
@@ -167,13 +166,6 @@ def build_job(
         keep_stop=params.include_stop_str_in_output,
         hidden=tokenizer.special_ids if params.skip_special_tokens else frozenset(),
     )
-
-
-def for_tokenizer(grammar: Grammar, tokenizer: Tokenizer) -> Grammar:
-    """Return the grammar with the tokens that it needs, if the tokenizer is an adapter's own."""
-    if tokenizer.own_tokens is None:
-        return grammar
-    return structs.replace(grammar, added_tokens=tokenizer.own_tokens)
 
 
 def _check_lengths(params: SamplingParams, max_tokens: int, grammar: Grammar | None) -> None:

@@ -12,6 +12,7 @@ import tokenizers
 from msgspec import structs
 
 from adapters.errors import AdapterError
+from adapters.formats.peft.resizing import read_saved_rows
 from adapters.sources.files import find_files
 from adapters.sources.peft_config import MERGE
 from adapters.sources.tokenizer_files import read_end_token_ids, read_saved_tokens
@@ -28,7 +29,9 @@ class OwnTokenizer(Tokenizer):
 
     def __init__(self, base: Tokenizer, added: AddedTokens) -> None:
         vars(self).update(vars(base))
-        self.own_tokens: AddedTokens = added
+        self.own_tokens = added
+        self.adds_only_markers = all(_is_marker(t) and not base.knows(t.id) for t in added.tokens)
+        """If this is true, a grammar allows one of its tokens only by naming it."""
         self._base = base
         self._texts = {token.id: token.content for token in added.tokens}
         self._backend = _extended(base._backend, added)
@@ -74,9 +77,6 @@ def read_added_tokens(folder: Path, base: Tokenizer) -> AddedTokens | None:
     new = [token for token in saved.added if base.token_name(token.id) != token.content]
     if not new:
         return None
-    # This import loads torch, which the front end otherwise does without.
-    from adapters.formats.peft.resizing import read_saved_rows
-
     tables = read_saved_rows(find_files(folder))
     # Trainers add a padding token that appears in no prompt and no answer, and may give it no row.
     padding = saved.roles.get("pad_token")
@@ -127,6 +127,11 @@ def _check_limits(tokens: list[AddedToken], base: Tokenizer) -> None:
             f"The adapter's tokenizer adds {_some(unfit)}, but a token needs an id, and a valid "
             f"text of 1 to {MAX_TOKEN_CHARS} characters. Correct the tokenizer's files."
         )
+
+
+def _is_marker(token: AddedToken) -> bool:
+    """Return whether llguidance keeps the token out of a grammar's strings and patterns."""
+    return token.special or (token.content.startswith("<") and token.content.endswith(">"))
 
 
 def _is_short_text(text: str) -> bool:

@@ -11,7 +11,6 @@ from typing import Any
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from adapters.tokens import AddedTokens
 from engines.checkpoint import decoder_config
 from engines.overrides import apply_overrides
 from engines.protocol import StartupError
@@ -23,9 +22,6 @@ _SHORT_TEXT = 2048
 
 class Tokenizer:
     """A tokenizer is safe to use from several threads."""
-
-    own_tokens: AddedTokens | None = None
-    """An adapter's own tokenizer has these tokens beyond the base model's."""
 
     def __init__(
         self,

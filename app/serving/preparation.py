@@ -10,6 +10,7 @@ from app.generation.chat.conversation import ChatInput
 from app.generation.chat.reply import ReplyParser
 from app.generation.chat.reply_rules import ReplyRules
 from app.generation.chat.thinking_tags import Start, choose_tags
+from app.generation.grammar_tokens import for_tokenizer
 from app.generation.job import GenerationJob
 from app.generation.logprob_limit import check_prompt_entries
 from app.generation.request import GenerationRequest
@@ -57,9 +58,7 @@ async def _write_and_check(
     """Return the prompt. The sandbox checks the answer's grammar meanwhile, to save time."""
     if answer is None or answer.plain:
         return await writer.write(chat)
-    checking = asyncio.create_task(
-        service.sandbox.check(job_builder.for_tokenizer(answer, writer.tokenizer))
-    )
+    checking = asyncio.create_task(service.sandbox.check(for_tokenizer(answer, writer.tokenizer)))
     try:
         prompt = await writer.write(chat)
         await checking

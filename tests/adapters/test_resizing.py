@@ -44,7 +44,7 @@ def test_a_new_row_that_the_files_do_not_give_is_refused(tiny_model, tmp_path, o
             {"trainable_token_indices": {table: [TOOL, WORD] for table in TABLES}, "save": False},
             "no entry of lm_head.bias",
         ),
-        ("gemma4 with vision", {}, "need rows in .*embed_tokens_per_layer"),
+        ("gemma4 with vision", {"save": True}, "need rows in .*embed_tokens_per_layer"),
     ],
 )
 def test_other_values_for_each_token_are_needed_too(tmp_path, family, options, words):

@@ -25,6 +25,8 @@ A second builds some tens of megabytes.
 """
 CACHED_VOCABULARIES = 8
 """Each tokenizer with added tokens needs a vocabulary of its own, as large as the model's."""
+BUILDING_SHARE = 0.2
+"""Steps wait while such a vocabulary is built, so that gets at most this share of the time."""
 _LARGE_TEXT = 16 * 2**10
 
 
@@ -57,6 +59,8 @@ class GrammarCompiler:
         self._vocabulary_lock = threading.Lock()
         self._own_vocabularies: OrderedDict[AddedTokens, Vocabulary] = OrderedDict()
         self._own_vocabulary_lock = threading.Lock()
+        self._own_vocabulary_thread = CompilerThreads(1)
+        self._next_build = 0.0
         self._lock = threading.RLock()
         self._compilations: dict[bytes, _Compilation] = {}
         self._cache: OrderedDict[bytes, _Compiled] = OrderedDict()
@@ -72,10 +76,10 @@ class GrammarCompiler:
                 _answer(waiter, compiled)
                 return waiter
             if key not in self._compilations:
-                added = grammar.added_tokens
-                needs_vocabulary = added is not None and added not in self._own_vocabularies
-                large = needs_vocabulary or len(grammar.text) > _LARGE_TEXT
+                large = len(grammar.text) > _LARGE_TEXT
                 threads = self._large_threads if large else self._small_threads
+                if grammar.added_tokens and grammar.added_tokens not in self._own_vocabularies:
+                    threads = self._own_vocabulary_thread
                 task = threads.submit(partial(self._compile_and_answer, key, grammar))
                 self._compilations[key] = _Compilation(task)
             self._compilations[key].waiters.add(waiter)
@@ -105,8 +109,12 @@ class GrammarCompiler:
         with self._own_vocabulary_lock:
             if vocabulary := self._recall_vocabulary(added):
                 return vocabulary
-            size = self._vocab + MAX_ADDED_TOKENS
-            vocabulary = Vocabulary(grammar_tokenizer(self._config, size, added=added.tokens))
+            time.sleep(max(0.0, self._next_build - time.monotonic()))
+            began, size = time.monotonic(), self._vocab + MAX_ADDED_TOKENS
+            try:
+                vocabulary = Vocabulary(grammar_tokenizer(self._config, size, added=added.tokens))
+            finally:
+                self._next_build = began + (time.monotonic() - began) / BUILDING_SHARE
             with self._lock:
                 self._own_vocabularies[added] = vocabulary
                 if len(self._own_vocabularies) > CACHED_VOCABULARIES:

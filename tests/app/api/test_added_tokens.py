@@ -9,6 +9,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from tests.adapters.serving import admin, put, refusal
+from tests.app.api.pieces import TEMPLATES, WEATHER
 from tests.app.cli.test_adapter import run
 from tests.support.added_tokens import TABLES, TOOL, WORD, TokenAdapter, padding, tool_and_word
 
@@ -127,6 +128,35 @@ def test_grammars_can_name_and_spell_its_tokens(own, post, complete):
     schema = {"json": {"enum": ["loraplex"]}}
     choice = complete(structured_outputs=schema, max_tokens=20)
     assert json.loads(choice["text"]) == "loraplex" and WORD in choice["token_ids"]
+
+
+def test_a_grammar_that_needs_none_of_its_tokens_still_ends_with_its_own(
+    tiny_model, root, complete
+):
+    TokenAdapter(
+        tiny_model, root / "ending", lambda own: own.add_special_tokens({"eos_token": "<end>"})
+    )
+    fields = {"structured_outputs": {"choice": ["fox"]}, "logit_bias": {TOOL: 100}}
+    choice = complete(model="ending", **fields)
+    assert (choice["text"], choice["token_ids"][-1], choice["finish_reason"]) == (
+        "fox",
+        TOOL,
+        "stop",
+    )
+
+
+def test_a_tool_call_can_use_tags_that_the_adapter_added(tiny_model, root, post):
+    def add(tokenizer):
+        tokenizer.add_tokens(["<tool_call>", "</tool_call>"], special_tokens=True)
+        tokenizer.chat_template = TEMPLATES["hermes"]
+
+    TokenAdapter(tiny_model, root / "calling", add, trainable_token_indices=[TOOL, WORD])
+    fields = {"tools": [WEATHER], "tool_choice": "required", "parallel_tool_calls": False}
+    fields |= {"messages": MESSAGES, "temperature": 0, "max_tokens": 200, "return_token_ids": True}
+    [choice] = post("/v1/chat/completions", "calling", **fields)["choices"]
+    [call] = choice["message"]["tool_calls"]
+    assert json.loads(call["function"]["arguments"])["city"] in ("Oslo", "Rome")
+    assert choice["token_ids"][0] == TOOL and WORD in choice["token_ids"]
 
 
 def test_a_new_tokenizer_is_a_new_version(tiny_model, live, root, post):

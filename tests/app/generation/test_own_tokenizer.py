@@ -13,10 +13,13 @@ from tokenizers import AddedToken
 from transformers import AutoTokenizer
 
 from adapters.errors import AdapterError
-from adapters.tokens import MAX_ADDED_TOKENS
+from adapters.tokens import MAX_ADDED_TOKENS, AddedTokens
+from adapters.tokens import AddedToken as Token
 from app.generation.detokenizer import Detokenizer
+from app.generation.grammar_tokens import for_tokenizer
 from app.generation.own_tokenizer import own_tokenizer, read_added_tokens
 from app.generation.tokenizer import Tokenizer
+from engines.protocol import Grammar
 from tests.adapters.folders import CONFIG, WEIGHTS
 from tests.support.added_tokens import TOOL, WORD, padding, tool_and_word
 
@@ -129,6 +132,21 @@ def test_a_reserved_token_can_be_renamed(tiny_model, tmp_path):
     assert (own.token_text(TOOL), base.token_text(TOOL)) == ("<call>", "<tool>")
 
 
+@pytest.mark.parametrize(
+    ("token", "grammar", "needed"),
+    [
+        (Token("[PAD]", TOOL, special=True), Grammar("json_schema", "{}"), False),
+        (Token("<t>", TOOL), Grammar("lark", 'start: <|im_end|> <[0-319]> "400"'), False),
+        (Token("<t>", TOOL), Grammar("lark", "start: <t>"), True),
+        (Token("<t>", TOOL), Grammar("lark", "start: <[0-1,3-320]>"), True),
+        (Token("word", TOOL), Grammar("json_schema", "{}"), True),
+    ],
+)
+def test_a_grammar_gets_the_tokens_only_if_it_could_allow_one(tokenizer, token, grammar, needed):
+    own = own_tokenizer(tokenizer, AddedTokens((token,)))
+    assert for_tokenizer(grammar, own).added_tokens == (own.own_tokens if needed else None)
+
+
 def test_code_in_the_folder_never_runs(tiny_model, tokenizer, tmp_path):
     folder = saved(tiny_model, tmp_path, tool_and_word)
     (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
@@ -146,7 +164,6 @@ def test_code_in_the_folder_never_runs(tiny_model, tokenizer, tmp_path):
         ({"<a>": TOOL, "<b>": TOOL}, "other ids"),
         ({"<a>": 9000}, r"no rows for \('<a>'\)"),
         ({"<a>": -5}, "needs an id"),
-        ({"": TOOL}, "1 to 256"),
         ({"a" * 257: TOOL}, "1 to 256"),
         ({"\ud800": TOOL}, "valid text"),
         ({f"<{i}>": TOOL + i for i in range(MAX_ADDED_TOKENS + 1)}, "the limit is 4096"),

@@ -25,6 +25,7 @@ from tests.app.serving.uploading import (
     upload,
 )
 from tests.app.support import loraplex
+from tests.support.added_tokens import TOOL, TokenAdapter
 from tests.support.oracle import Oracle
 from tests.support.server import Server, eventually, free_port
 
@@ -79,6 +80,14 @@ def host(tiny_model, versions, root, stored, size, tmp_path_factory):
 def nothing_is_left_over(stored):
     yield
     eventually(lambda: not leftovers(stored))
+
+
+def test_an_upload_brings_its_added_tokens(host, tiny_model, tmp_path):
+    folder = TokenAdapter(tiny_model, tmp_path, target_modules=["q_proj"]).folder
+    assert upload(host, "tools", folder).is_success
+    asked = {"model": "tools", "prompt": "<tool>"}
+    assert host.http.post("/tokenize", json=asked, headers=ADMIN).json()["tokens"] == [TOOL]
+    assert delete(host, "tools").is_success
 
 
 def test_an_upload_is_served_listed_replaced_and_deleted(

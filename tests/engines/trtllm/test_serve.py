@@ -9,6 +9,7 @@ import pytest
 
 from tests.engines.contract.harness import PROMPT
 from tests.engines.trtllm import standin
+from tests.support.added_tokens import TokenAdapter
 from tests.support.oracle import Oracle
 from tests.support.server import Server, eventually
 
@@ -21,8 +22,15 @@ def serve(version, model, *flags):
 
 
 @pytest.fixture(scope="module")
-def server(tiny_model, tiny_adapters):
-    options = ("--engine-option", "lora_config.max_lora_rank=16", "--pin", "red")
+def server(tiny_model, tiny_adapters, root):
+    options = (
+        "--engine-option",
+        "lora_config.max_lora_rank=16",
+        "--pin",
+        "red",
+        "--adapters",
+        root,
+    )
     with serve("1.2.1", tiny_model, "--adapters", tiny_adapters, *options) as running:
         yield running
 
@@ -39,6 +47,12 @@ def test_an_adapter_answers_as_peft_does(server, tiny_model, tiny_adapters):
     oracle.check_greedy(PROMPT, choice.token_ids, choice.logprobs.token_logprobs)
     assert (answer.batching["adapter_source"], answer.batching["steps"]) == ("device", None)
     assert "TensorRT-LLM 1.2.1" in server.log
+
+
+def test_added_tokens_are_refused_by_name(server, tiny_model, root):
+    TokenAdapter(tiny_model, root / "own")
+    with pytest.raises(openai.BadRequestError, match=r"added tokens, which the engine \(TensorRT"):
+        complete(server, "own")
 
 
 def test_a_choice_is_replayed_by_its_seed(server):

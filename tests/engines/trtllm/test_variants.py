@@ -6,6 +6,7 @@ from adapters.errors import AdapterError
 from adapters.sources.files import ref_of
 from tests.adapters.variants import PLAIN, VARIANTS
 from tests.engines.contract.harness import PROMPT, running
+from tests.support.added_tokens import TokenAdapter
 from tests.support.models import make_model
 from tests.support.oracle import Oracle
 
@@ -28,6 +29,11 @@ async def test_plain_lora_in_any_form_matches_peft(engine, model, tmp_path, name
     [choice] = (await engine.ask(adapter=ref_of(name, tmp_path / name), logprobs=0)).choices
     engine.check_greedy(Oracle(model, twin), PROMPT, choice)
     assert choice.logprobs != (await engine.ask(logprobs=0)).choices[0].logprobs
+
+
+async def test_resized_tables_are_refused_by_name(engine, model, tmp_path):
+    with pytest.raises(AdapterError, match="would not apply the resized tables of added tokens"):
+        await engine.ask(adapter=ref_of("own", TokenAdapter(model, tmp_path).folder))
 
 
 @pytest.mark.parametrize("name", sorted(VARIANTS.keys() - PLAIN))

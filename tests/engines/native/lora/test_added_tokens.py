@@ -4,13 +4,16 @@ import pytest
 import torch
 from msgspec import structs
 
-from adapters.formats import read_adapter
+from adapters.errors import AdapterError
+from adapters.formats import read_adapter, read_version
+from adapters.identity import MixPart, mix_of
 from adapters.tokens import AddedToken, AddedTokens
 from app.generation.own_tokenizer import read_added_tokens
 from app.generation.tokenizer import Tokenizer
 from engines.native.lora.packing import PlacedAdapter, pack
 from engines.native.sampling import grammar
 from engines.protocol import EngineConfig, Grammar
+from tests.adapters.folders import shape_of
 from tests.engines.native.driver import Driver, random_tokens, request
 from tests.engines.native.models.families import make_family
 from tests.support.added_tokens import TABLES, TOOL, WORD, TokenAdapter, padding
@@ -178,6 +181,14 @@ def test_grammars_of_three_tokenizers_share_a_batch(untied):
     assert WORD in own.tokens
     assert tagged.tokens == [TOOL, 2]
     assert "<tool>" in str(unknown.error)
+
+
+def test_an_adapter_that_adds_tokens_cannot_be_mixed(worlds):
+    world = worlds["padded"]
+    for name in "saved", "spare-rows":
+        mix = mix_of([MixPart(world.request([4], name).adapter, 1.0)])
+        with pytest.raises(AdapterError, match="It has added tokens"):
+            read_version(mix, shape_of(world.model))
 
 
 def test_the_vocabularies_of_grammars_are_bounded(tiny_model, monkeypatch):
