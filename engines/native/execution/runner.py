@@ -97,7 +97,8 @@ class ModelRunner:
     def sample(self, batch: ScheduledBatch) -> Callable[[], StepOutput]:
         prompt_logprobs = self._score_prompts(batch)
         self._sampled = self._unknown[:0]
-        class_logits, draws = {}, []
+        class_logits = {}
+        draws: list[Draw] = []
         if sampled_seqs := batch.sampled_seqs():
             segments = segment_rows(
                 [(_adapter(chunk), len(chunk.sampled_seqs)) for chunk in batch.chunks]

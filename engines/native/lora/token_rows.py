@@ -56,7 +56,7 @@ def fit_embedding(fields: Fields, vocab: int) -> Fields:
 
 def split_head(fields: Fields, vocab: int) -> tuple[Fields, Fields]:
     """Return a resized head's fields for the base model's `vocab` ids, and those for the rest."""
-    kept = {name: fields[name] for name in ("a", "token_ids", "rows") if name in fields}
+    kept: Fields = {name: fields[name] for name in ("a", "token_ids", "rows") if name in fields}
     for_each_token = {name: fields[name] for name in fields.keys() - kept.keys()}
     kept |= {name: resized(values, vocab) for name, values in for_each_token.items()}
     if "token_ids" not in fields or fields["token_ids"][-1] < vocab:

@@ -139,6 +139,23 @@ def test_new_rows_get_the_heads_bias_the_embeddings_scale_and_the_soft_cap(
     world.check_every_kind(world.start(device=device))
 
 
+def test_every_kind_is_equal_to_peft_on_the_reference_ops(worlds, reference_ops):
+    worlds["tied"].check_every_kind(worlds["tied"].start(deterministic=True))
+
+
+def test_processed_logprobs_cover_the_ids_that_the_adapter_can_sample(worlds, device):
+    world = worlds["untied"]
+    engine = world.start(device=device, logprobs_mode="processed_logprobs")
+    asked = world.request(
+        [TOOL, 5], "multiple", temperature=2, max_tokens=1, logprobs=1, logprob_token_ids=(WORD,)
+    )
+    [entry] = engine.run(asked, request([5]))[0].entries
+    expected = (
+        world.adapters["multiple"].distributions([TOOL, 5])[-1, : WORD + 1] / 2
+    ).log_softmax(0)
+    assert entry.top == [(WORD, pytest.approx(expected[WORD].item(), abs=1e-3))]
+
+
 def test_other_requests_keep_their_tokens_and_bits(untied):
     world, engine = untied
     flags = {"temperature": 1.5, "top_p": 0.95, "logprobs": 20, "seeds": (1, 2), "max_tokens": 12}
