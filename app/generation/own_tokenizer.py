@@ -12,7 +12,7 @@ import tokenizers
 from msgspec import structs
 
 from adapters.errors import AdapterError
-from adapters.formats.peft.resizing import read_saved_rows
+from adapters.formats.peft.resizing import SavedRows, read_saved_rows
 from adapters.sources.files import find_files
 from adapters.sources.peft_config import MERGE
 from adapters.sources.tokenizer_files import read_end_token_ids, read_saved_tokens
@@ -78,17 +78,12 @@ def read_added_tokens(folder: Path, base: Tokenizer) -> AddedTokens | None:
     if not new:
         return None
     tables = read_saved_rows(find_files(folder))
-    # Trainers add a padding token that appears in no prompt and no answer, and may give it no row.
-    padding = saved.roles.get("pad_token")
-    resized = tables.count not in (None, base.model_rows)
-    if padding != saved.roles.get("eos_token"):
-        with_row = range(tables.count or 0) if resized else ()
-        new = [
-            t for t in new if t.content != padding or t.id in with_row or t.id in tables.trained_ids
-        ]
-    if not new:
-        return None
     rows = max(base.model_rows, tables.count or 0, max(tables.trained_ids, default=0) + 1)
+    # Trainers add a padding token that appears in no prompt and no answer, and may give it no row.
+    if (padding := saved.roles.get("pad_token")) != saved.roles.get("eos_token"):
+        new = [token for token in new if token.content != padding or token.id < rows]
+        if all(t.content == padding and not _is_in_tables(t, tables, base) for t in new):
+            return None
     if rowless := [token for token in new if token.id >= rows]:
         raise AdapterError(
             f"The adapter's tokenizer adds tokens that its embedding has no rows for "
@@ -113,6 +108,12 @@ def read_added_tokens(folder: Path, base: Tokenizer) -> AddedTokens | None:
     )
     # Adapters that have the same tokens then share one copy of them.
     return own_tokenizer(base, added).own_tokens
+
+
+def _is_in_tables(token: AddedToken, tables: SavedRows, base: Tokenizer) -> bool:
+    """Return whether the adapter trained this token's row, or resized the tables to hold it."""
+    is_resized_for_it = tables.count != base.model_rows and token.id < (tables.count or 0)
+    return is_resized_for_it or token.id in tables.trained_ids
 
 
 def _check_limits(tokens: list[AddedToken], base: Tokenizer) -> None:

@@ -84,6 +84,14 @@ def test_a_copy_or_a_padding_token_without_a_row_adds_nothing(tiny_model, tokeni
         assert (added and [token.content for token in added.tokens]) == tokens
 
 
+def test_padding_in_a_spare_row_counts_only_beside_other_tokens(tiny_model, tmp_path):
+    base = Tokenizer(tiny_model, False, overrides={"vocab_size": 352})
+    assert read_added_tokens(saved(tiny_model, tmp_path, padding, None), base) is None
+    folder = saved(tiny_model, tmp_path, lambda own: (padding(own), tool_and_word(own)), None)
+    added = read_added_tokens(folder, base)
+    assert [token.content for token in added.tokens] == ["[PAD]", "<tool>", "loraplex"]
+
+
 def test_adapters_with_the_same_tokens_share_one_tokenizer(tiny_model, tokenizer, tmp_path):
     first = saved(tiny_model, tmp_path / "first", tool_and_word)
     second = shutil.copytree(first, tmp_path / "second")
