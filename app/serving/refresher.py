@@ -5,20 +5,19 @@ loading the weights.
 """
 
 import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from pathlib import Path
 
 from adapters.errors import AdapterChangedError, AdapterError, AdapterUnavailableError
 from adapters.identity import AdapterRef
 from adapters.sources.combined import AdapterSources
 from adapters.sources.disk import Disk
-from adapters.sources.precheck import check_files, check_tokens
 from adapters.sources.state import FolderState
 from adapters.sources.stores.stored import StoredAdapter
-from app.generation.tokenizer import Tokenizer
+from adapters.tokens import AddedTokens
 from app.serving.entry import EntryState, RegistryEntry
+from app.serving.file_checks import FileChecks
 from app.serving.names import name_problem
 from app.serving.versions import Versions
 
@@ -29,8 +28,7 @@ class Refresher:
         sources: AdapterSources,
         disk: Disk,
         versions: Versions,
-        tokenizer: Tokenizer,
-        base_names: Sequence[str],
+        checks: FileChecks,
         move_pin: Callable[[AdapterRef], None],
     ) -> None:
         """`move_pin` is called with each new version of a pinned name."""
@@ -38,8 +36,7 @@ class Refresher:
         self._disk = disk
         self._versions = versions
         self._entries = versions.entries
-        self._tokenizer = tokenizer
-        self._base_names = base_names
+        self._checks = checks
         self._move_pin = move_pin
 
     async def refresh(self, name: str, *, validate: bool = False) -> RegistryEntry | None:
@@ -55,9 +52,9 @@ class Refresher:
                     with suppress(AdapterChangedError):
                         return await self._refresh(name, validate)
 
-    async def check_files(self, ref: AdapterRef, *, thorough: bool) -> None:
-        """Raise an `AdapterError` for unusable files. A `thorough` check reads the tokenizer's."""
-        await self._disk.look(ref, partial(self._validate_files, ref, thorough))
+    async def check_files(self, ref: AdapterRef, *, thorough: bool) -> AddedTokens | None:
+        """Do `FileChecks.run` in a thread."""
+        return await self._disk.look(ref, partial(self._checks.run, ref, thorough=thorough))
 
     def adopt(self, name: str, entry: RegistryEntry, seen: FolderState, state: EntryState) -> None:
         self._versions.adopt(entry, seen, state)
@@ -120,9 +117,9 @@ class Refresher:
         if not entry.ref:
             return
         if entry.stored and not thorough:
-            entry.error = name_problem(entry.ref.name, self._base_names)
+            entry.error = name_problem(entry.ref.name, self._checks.base_names)
             return
-        if refusal := await _refusal_of(self._check_version(entry.ref, entry.stored, thorough)):
+        if refusal := await _refusal_of(self._check_version(entry, entry.ref, thorough)):
             entry.error = refusal
             return
         entry.error = entry.refusal
@@ -131,18 +128,9 @@ class Refresher:
         if entry.pinned:
             self._move_pin(entry.ref)
 
-    async def _check_version(
-        self, ref: AdapterRef, stored: StoredAdapter | None, thorough: bool
-    ) -> None:
-        async with self._sources.holding(stored):
-            await self.check_files(ref, thorough=thorough)
-
-    def _validate_files(self, ref: AdapterRef, thorough: bool) -> None:
-        if problem := name_problem(ref.name, self._base_names):
-            raise AdapterError(problem)
-        check_files(Path(ref.path))
-        if thorough:
-            check_tokens(Path(ref.path), self._tokenizer.token_name)
+    async def _check_version(self, entry: RegistryEntry, ref: AdapterRef, thorough: bool) -> None:
+        async with self._sources.holding(entry.stored):
+            entry.added_tokens = await self.check_files(ref, thorough=thorough)
 
 
 async def _refusal_of(work: Awaitable[None]) -> str | None:

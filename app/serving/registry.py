@@ -29,6 +29,7 @@ from app.serving.adapter_flags import (
     open_disk,
 )
 from app.serving.entry import EntryState, RegistryEntry
+from app.serving.file_checks import FileChecks
 from app.serving.names import UnusableAdapterError, choose_adapter, name_problem, not_found
 from app.serving.refresher import Refresher
 from app.serving.versions import Versions
@@ -72,7 +73,11 @@ class Registry:
         self._admin: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._tasks: set[asyncio.Task[object]] = set()
         self._refresher = Refresher(
-            self._sources, self._disk, self._versions, tokenizer, self.base_names, self._move_pin
+            self._sources,
+            self._disk,
+            self._versions,
+            FileChecks(self.base_names, tokenizer, engine),
+            self._move_pin,
         )
         self._watcher = Watcher(self._sources, self._versions, self._refresher)
 
@@ -147,12 +152,12 @@ class Registry:
                     async with asyncio.timeout(PATIENCE_SECONDS):
                         await self.refresh(name, validate=True)
             if self._versions.in_memory(entry):
-                return entry.ref
+                return entry.ref_for_requests
         entry = await self.refresh(name, validate=True)
         if not entry or entry.unloaded:
             raise not_found(name, param, unloaded=entry is not None)
         if entry.ref and entry.validated and not entry.copying:
-            return entry.ref
+            return entry.ref_for_requests
         raise UnusableAdapterError(name, param, _COPYING if entry.copying else entry.error)
 
     @contextmanager
@@ -234,6 +239,8 @@ class Registry:
                 self._entries[name] = entry
                 await move()
                 entry.refreshed_at, seen = time.monotonic(), await self._sources.state(name)
+                if checked and seen.ref:
+                    entry.added_tokens = await self._refresher.check_files(seen.ref, thorough=True)
                 state = EntryState.VALIDATED if checked and seen.ref else EntryState.UNVALIDATED
                 self._refresher.adopt(name, entry, seen, state)
                 entry.info = checked
@@ -269,7 +276,7 @@ class Registry:
         if not (seen.ref and seen.place) or seen.copying:
             raise AdapterError(_COPYING)
         async with self._sources.holding(seen.stored):
-            await self._refresher.check_files(seen.ref, thorough=True)
+            added = await self._refresher.check_files(seen.ref, thorough=True)
         was_pinned = old.pinned
         pinned = was_pinned if pinned is None else pinned
         with self._versions.counted(seen.ref):
@@ -286,7 +293,7 @@ class Registry:
                     self._sources.named[name] = seen.place
                 self._refresher.adopt(name, entry, seen, EntryState.VALIDATED)
                 entry.info, entry.error, entry.pinned = info, None, pinned
-                entry.refreshed_at = time.monotonic()
+                entry.added_tokens, entry.refreshed_at = added, time.monotonic()
             if pinned and was_pinned:
                 await self._engine.load_adapter(seen.ref, pinned=True)
         return entry

@@ -61,7 +61,7 @@ async def submit(
         if await service.lifecycle.pause.wait():
             # The name may have a new version by now. If it was unloaded, the old one still serves.
             with suppress(ApiError):
-                adapter = await service.registry.resolve(head.model, head.lora)
+                adapter = await resolve_adapter(service.registry, tenant, head.model, head.lora)
         with ExitStack() as held:
             for attempt in range(1, _ATTEMPTS + 1):
                 try:
@@ -117,8 +117,6 @@ async def _attempt(
     generation = service.engine.generate(owned_by(ticket.tenant, job.request))
     held.enter_context(closing(generation))
     job = job.submitted()
-    run = Run(
-        service.tokenizer, service.engine.info, job, ticket.model, generation, ticket.on_tokens
-    )
+    run = Run(service.engine.info, job, ticket.model, generation, ticket.on_tokens)
     await run.begin()
     return run

@@ -10,6 +10,7 @@ from app.api.body import read_body
 from app.api.chat_input import chat_input
 from app.api.disconnect import unless_client_leaves
 from app.api.openapi import documented
+from app.api.schemas.base import Addressed
 from app.api.schemas.tokens import DetokenizeBody, TokenizeBody
 from app.api.state import service_of, tenant_of
 from app.api.streams import json_response
@@ -28,10 +29,8 @@ router = APIRouter(tags=["Tokens"])
 async def tokenize(request: Request) -> Response:
     """Return the token ids that a generating route would make of a prompt or a conversation."""
     service, body = service_of(request), await read_body(request, TokenizeBody)
-    adapter = await resolve_adapter(
-        service.registry, tenant_of(request), body.model, body.chosen_lora
-    )
-    tokenizer = service.tokenizer
+    adapter = await _adapter(request, body)
+    tokenizer = await service.tokenizer_for(adapter)
     if body.prompt is None:
         text = await unless_client_leaves(request, _chat_prompt(service, body, adapter))
         param = "messages"
@@ -64,16 +63,22 @@ async def tokenize(request: Request) -> Response:
 async def detokenize(request: Request) -> Response:
     """Return the text of some token ids, special tokens included."""
     service, body = service_of(request), await read_body(request, DetokenizeBody)
-    await resolve_adapter(service.registry, tenant_of(request), body.model, body.chosen_lora)
+    tokenizer = await service.tokenizer_for(await _adapter(request, body))
     if len(body.tokens) > _limit(service):
         raise _too_long("tokens", _limit(service))
 
     def answer() -> Response:
-        prompts.check_token_ids(body.tokens, service.engine.info.vocab_size, "tokens")
-        detokenizer = Detokenizer(service.tokenizer, hidden=frozenset())
+        vocab_size = tokenizer.vocab_size(service.engine.info.vocab_size)
+        prompts.check_token_ids(body.tokens, vocab_size, "tokens")
+        detokenizer = Detokenizer(tokenizer, hidden=frozenset())
         return json_response({"prompt": "".join([detokenizer.push(t) for t in body.tokens])})
 
     return await offload(answer)
+
+
+async def _adapter(request: Request, body: Addressed) -> AdapterRef | None:
+    registry = service_of(request).registry
+    return await resolve_adapter(registry, tenant_of(request), body.model, body.chosen_lora)
 
 
 async def _chat_prompt(service: Service, body: TokenizeBody, adapter: AdapterRef | None) -> str:
