@@ -7,6 +7,7 @@ from adapters.errors import AdapterChangedError, AdapterError, AdapterUnavailabl
 from adapters.identity import AdapterRef, MixPart, mix_of
 from app.errors import ApiError
 from app.generation.job import Mix
+from app.serving.adapter_flags import blaming
 from app.serving.registry import Registry
 
 
@@ -44,7 +45,8 @@ def using(registry: Registry, adapter: AdapterRef | None) -> Iterator[None]:
     with ExitStack() as held:
         try:
             for part in parts_of(adapter):
-                held.enter_context(registry.using(part))
+                with blaming(f"Adapter {part.name!r} cannot be mixed"):
+                    held.enter_context(registry.using(part))
             yield
         except (AdapterChangedError, AdapterUnavailableError):
             raise

@@ -43,8 +43,8 @@ class Versions:
             raise
         finally:
             _count_down(self.in_flight, ref.name)
-            users_left = _count_down(self._users, ref)
-            if users_left == 0 and ref.version not in self.current:
+            _count_down(self._users, ref)
+            if ref.version not in self.current and not self._is_used(ref.version):
                 self._engine.unload_adapter(ref)
 
     def adopt(self, entry: RegistryEntry, seen: FolderState, state: EntryState) -> None:
@@ -62,7 +62,7 @@ class Versions:
             del self.current[entry.ref.version]
             # If requests still use the version, `counted` unloads it after the last one. A pinned
             # version is unloaded at once, to give up its pin.
-            if entry.pinned or entry.ref not in self._users:
+            if entry.pinned or not self._is_used(entry.ref.version):
                 self._engine.unload_adapter(entry.ref)
         entry.info = None
 
@@ -89,11 +89,13 @@ class Versions:
                 if not entry.pinned:
                     self._engine.unload_adapter(entry.ref)
 
+    def _is_used(self, version: str) -> bool:
+        """A request's reference has the version's added tokens, and a load's does not."""
+        return any(ref.version == version for ref in self._users)
 
-def _count_down(counter: Counter[K], key: K) -> int:
-    """Subtract one and return what is left. A key that reaches zero is removed."""
+
+def _count_down(counter: Counter[K], key: K) -> None:
+    """Subtract one. A key that reaches zero is removed."""
     counter[key] -= 1
-    left = counter[key]
-    if left == 0:
+    if counter[key] == 0:
         del counter[key]
-    return left

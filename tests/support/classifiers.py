@@ -7,15 +7,20 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForSequenceClassification
 
 
-def _base(model, **config):
-    return AutoModelForSequenceClassification.from_pretrained(model, dtype=torch.float32, **config)
+def _base(model, rows=None, **config):
+    base = AutoModelForSequenceClassification.from_pretrained(model, dtype=torch.float32, **config)
+    base.resize_token_embeddings(rows, mean_resizing=False)
+    return base
 
 
-def make_classifier(model, folder, *, labels, seed=0, **lora):
+def make_classifier(model, folder, *, labels, seed=0, rows=None, **lora):
+    """With `rows`, the embedding is resized first."""
     torch.manual_seed(seed)
     defaults = {"r": 8, "lora_alpha": 16, "target_modules": "all-linear", "task_type": "SEQ_CLS"}
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
-        adapted = get_peft_model(_base(model, num_labels=labels), LoraConfig(**defaults | lora))
+        adapted = get_peft_model(
+            _base(model, rows, num_labels=labels), LoraConfig(**defaults | lora)
+        )
         for parameter in adapted.parameters():
             if parameter.requires_grad:
                 parameter.add_(0.05 * torch.randn_like(parameter))

@@ -91,6 +91,17 @@ def test_a_reward_is_taken_before_the_trainers_padding(served, tiny_model, folde
     assert item["probs"] == pytest.approx(torch.tensor(logits[0]).sigmoid().tolist(), abs=1e-3)
 
 
+def test_a_head_may_have_been_trained_with_a_new_padding_token(served, tiny_model, folder):
+    padded = AutoTokenizer.from_pretrained(tiny_model)
+    padded.add_special_tokens({"pad_token": "[PAD]"})
+    adapter = make_classifier(tiny_model, folder / "padded", labels=2, rows=len(padded))
+    padded.save_pretrained(adapter)
+    texts = ["the fox", "the[PAD] fox[PAD]"]
+    resized = {"rows": len(padded), "pad_token_id": padded.pad_token_id}
+    logits = class_logits(tiny_model, adapter, map(padded.encode, texts), labels=2, **resized)
+    assert logits_of(served, "padded", input=texts) == logits
+
+
 @pytest.mark.parametrize(
     ("path", "body", "words"),
     [
