@@ -15,6 +15,7 @@ from prometheus_client import (
     disable_created_metrics,
 )
 
+from adapters.identity import MIX
 from app.observability.gauges import Gauges
 from app.observability.passes import RecentPasses, count_adapters
 from app.observability.refusals import RecentRefusals
@@ -146,17 +147,18 @@ class Metrics:
 
     def forget_models(self, exists: Callable[[str], bool]) -> None:
         """Drop the series of models that are gone. A trainer uses a new name at every step."""
-        lasting = (self._base_name, OTHER_MODELS)
+        lasting = (self._base_name, OTHER_MODELS, MIX)
         gone = [model for model in self._models if model not in lasting and not exists(model)]
         for model in gone[:-GONE_MODELS_KEPT]:
             del self._models[model]
-            for metric, *other_labels in (
-                *((self._requests, outcome) for outcome in get_args(Outcome)),
-                *((self._usage, kind) for kind in ("prompt", "completion")),
-                *((self._refused, reason) for reason in get_args(Refusal)),
-                (self._request_seconds,),
-                (self._wait_seconds,),
-            ):
+            series: list[tuple[Counter | Histogram, list[str]]] = [
+                *((self._requests, [outcome]) for outcome in get_args(Outcome)),
+                *((self._usage, [kind]) for kind in ("prompt", "completion")),
+                *((self._refused, [reason]) for reason in get_args(Refusal)),
+                (self._request_seconds, []),
+                (self._wait_seconds, []),
+            ]
+            for metric, other_labels in series:
                 # Older releases of the client raise for a series that was never used.
                 with suppress(KeyError):
                     metric.remove(model, *other_labels)

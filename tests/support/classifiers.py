@@ -7,8 +7,10 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForSequenceClassification
 
 
-def _base(model, rows=None, **config):
+def _base(model, rows=None, pad_token_id=None, **config):
     base = AutoModelForSequenceClassification.from_pretrained(model, dtype=torch.float32, **config)
+    if pad_token_id is not None:
+        base.config.pad_token_id = pad_token_id
     base.resize_token_embeddings(rows, mean_resizing=False)
     return base
 
