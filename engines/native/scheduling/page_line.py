@@ -8,7 +8,7 @@ Preemption throws work away, so there are only these reasons for it:
 - It is a waiting sequence's turn. Turns are spaced out, so that they cost a bounded share of the
   engine's work.
 
-A tenant with twice the weight of another may hold twice the pages before it counts as holding more.
+Tenants are compared by their pages for each unit of weight. The one with fewest is first in line.
 """
 
 from collections.abc import Callable, Iterator
@@ -54,8 +54,10 @@ class PageLine:
 
     def admit_first(self, batch: ScheduledBatch, spare: int) -> Sequence | None:
         """Give pages to the first in line, if that is possible now, and return its sequence."""
-        if (seq_group := self.queue.first()) is None:
+        if not self.queue:
             return None
+        # The queue counts prefill, which says little of how long a tenant then keeps its pages.
+        seq_group = min(self.queue.first_of_each_tenant(), key=self._kv.shares.tenants_share)
         sequence = next(iter(seq_group.waiting))
         fits = self._allocate(sequence, batch, spare)
         if fits or self._take_share(sequence, batch):

@@ -9,6 +9,12 @@ from typing import cast
 
 from engines.native.scheduling.sequence import Sequence, SequenceGroup
 
+TENANT_MARGIN = 1.25
+"""Another tenant is a rival only by this margin.
+
+Tenants that are about level thus each preempt their own sequences. Otherwise they would lose
+equally many, whatever their weights.
+"""
 _PRIORITY_LEVEL = 1
 """The place of the priority among a request's `owners`."""
 
@@ -59,6 +65,11 @@ class PageShares:
             flow = flow.parts[key]
         return flow.sequences
 
+    def tenants_share(self, seq_group: SequenceGroup) -> float:
+        """Return the pages that the request's tenant holds for each unit of its weight."""
+        tenant = self._root.parts.get(seq_group.request.tenant)
+        return tenant.pages / tenant.weight if tenant else 0.0
+
     def less_urgent(self, seq_group: SequenceGroup) -> Iterator[Sequence]:
         """Yield the sequences of its tenant's less urgent requests, the least urgent first."""
         request = seq_group.request
@@ -81,8 +92,9 @@ class PageShares:
         for level, key in enumerate(seq_group.owners):
             own = flow.parts.get(key)
             if any_priority or level != _PRIORITY_LEVEL:
-                weight = seq_group.request.tenant_weight if flow is self._root else 1
-                threshold = least(own.pages if own else 0) / weight
+                threshold: float = least(own.pages if own else 0)
+                if flow is self._root:
+                    threshold *= TENANT_MARGIN / seq_group.request.tenant_weight
                 others = (part for part in flow.parts.values() if part is not own)
                 rivals = [part for part in others if part.pages / part.weight >= threshold]
                 yield from _richest_first(rivals)

@@ -146,6 +146,10 @@ class WaitQueue:
         tenant = self._root.first()
         return tenant.seq_group if tenant else None
 
+    def first_of_each_tenant(self) -> list[SequenceGroup]:
+        """Return each waiting tenant's next request, beginning with `first`."""
+        return [tenant.seq_group for _, _, tenant in self._root.waiting if tenant.seq_group]
+
     def put(self, seq_group: SequenceGroup, tokens: int, *, served: int = 0) -> None:
         """Say how many tokens the request's next prompt needs, and how many it has just had.
 

@@ -12,30 +12,44 @@ from tests.engines.native.scheduling.test_fairness import A_FEW, FOREVER, counti
 class Clients:
     """Each of a tenant's clients sends its next request when its last one has ended."""
 
-    def __init__(self, engine, counts, lengths=(24, 16)):
+    def __init__(self, engine, counts, lengths):
         self.engine, self.counts, self.lengths = engine, counts, lengths
-        self.rng, self.tenant_of, self.live = random.Random(0), {}, Counter()
+        self.rng, self.live, self.ended_usage = random.Random(0), Counter(), Counter()
 
     def shares(self, weights, passes):
-        """Run, and return each tenant's share of the tokens computed after a warm-up."""
+        """Run, and return each tenant's share of the tokens in `usage` after a warm-up."""
+        self.run(weights, passes // 4)
+        before = self.usage()
+        self.run(weights, passes)
+        usage = self.usage() - before
+        return {tenant: tokens / usage.total() for tenant, tokens in usage.items()}
+
+    def usage(self):
+        tokens = self.ended_usage.copy()
+        for reply in self.engine.replies.values():
+            tokens[reply.request.tenant] += usage_of(reply)
+        return tokens
+
+    def run(self, weights, passes):
         engine, (length, mean_answer) = self.engine, self.lengths
         for _ in range(passes):
             for key in [key for key, reply in engine.replies.items() if reply.summary]:
-                del engine.replies[key]
-                self.live[self.tenant_of[key]] -= 1
+                reply = engine.replies.pop(key)
+                self.live[reply.request.tenant] -= 1
+                self.ended_usage[reply.request.tenant] += usage_of(reply)
             for tenant, count in self.counts.items():
-                options = {"tenant": tenant, "tenant_weight": weights[tenant]}
+                owner = {"tenant": tenant, "tenant_weight": weights[tenant]}
                 for _ in range(count - self.live[tenant]):
                     # Equal answers would end in waves, which only a far longer run evens out.
-                    options["max_tokens"] = self.rng.randint(1, 2 * mean_answer - 1)
-                    key = engine.submit(prompt(self.rng, length), **options)
-                    self.tenant_of[key] = tenant
+                    max_tokens = self.rng.randint(1, 2 * mean_answer - 1)
+                    engine.submit(prompt(self.rng, length), max_tokens=max_tokens, **owner)
                 self.live[tenant] = count
             engine.step()
-        served = Counter()
-        for key, tokens in total(engine.runner.served[-passes * 3 // 4 :]).items():
-            served[self.tenant_of[key]] += tokens
-        return {tenant: tokens / served.total() for tenant, tokens in served.items()}
+
+
+def usage_of(reply):
+    """Tokens that are computed again after a preemption are not part of this."""
+    return len(reply.request.prompts[0]) + len(reply.tokens[0]) if reply.tokens else 0
 
 
 LIMITS = {
@@ -45,6 +59,7 @@ LIMITS = {
     "prefill alone": ({}, (60, 1)),
     "pages": ({"pages": 160}, (24, 16)),
     "pages, with long answers": ({"pages": 160}, (8, 48)),
+    "pages and tokens": ({"pages": 400, "tokens": 32}, (32, 32)),
 }
 
 
@@ -54,7 +69,7 @@ def test_weights_of_two_and_one_get_tokens_two_to_one(limit, clients):
     limits, lengths = LIMITS[limit]
     engine = counting(**{"sequences": 64, "tokens": 64} | limits)
     busy = Clients(engine, dict(zip(("heavy", "light"), clients, strict=True)), lengths)
-    shares = busy.shares({"heavy": 2, "light": 1}, 1500)
+    shares = busy.shares({"heavy": 2, "light": 1}, 1600)
     assert shares["heavy"] / shares["light"] == pytest.approx(2, rel=0.1)
 
 
@@ -65,7 +80,7 @@ def test_any_weights_hold_and_new_ones_take_over_while_the_tenants_stay_busy(lim
     busy = Clients(engine, dict.fromkeys("abc", 16), lengths)
     for weights in {"a": 0.5, "b": 1.5, "c": 2}, {"a": 5, "b": 2, "c": 3}:
         dues = {tenant: weight / sum(weights.values()) for tenant, weight in weights.items()}
-        assert busy.shares(weights, 1200) == pytest.approx(dues, rel=0.1)
+        assert busy.shares(weights, 800) == pytest.approx(dues, rel=0.1)
 
 
 def test_rows_that_a_heavy_tenant_cannot_use_go_to_others_and_are_not_saved_up():
