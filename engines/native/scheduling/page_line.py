@@ -37,6 +37,9 @@ class PageLine:
         self._sampled = 0
         self._last_admission = 0
         self._next_newcomer = 0
+        # These got pages from the line, with this many tokens cached, and have computed none yet.
+        self._unbegun: dict[Sequence, int] = {}
+        self._backlogged: set[str] = set()
 
     def admit(self, seq_group: SequenceGroup, batch: ScheduledBatch, spare: int) -> Sequence | None:
         """Give pages to the request's next sequence and return it, or put the request in line.
@@ -54,10 +57,8 @@ class PageLine:
 
     def admit_first(self, batch: ScheduledBatch, spare: int) -> Sequence | None:
         """Give pages to the first in line, if that is possible now, and return its sequence."""
-        if not self.queue:
+        if not self.queue or (seq_group := self._first()) is None:
             return None
-        # The queue counts prefill, which says little of how long a tenant then keeps its pages.
-        seq_group = min(self.queue.first_of_each_tenant(), key=self._kv.shares.tenants_share)
         sequence = next(iter(seq_group.waiting))
         fits = self._allocate(sequence, batch, spare)
         if fits or self._take_share(sequence, batch):
@@ -68,6 +69,8 @@ class PageLine:
             return None
         self.queue.put(seq_group, 0, served=sequence.num_tokens - sequence.num_computed_tokens)
         self._last_admission = self._sampled
+        if self._kv.shares.tenants > 1:
+            self._unbegun[sequence] = sequence.num_computed_tokens
         return sequence
 
     def grow(self, sequence: Sequence, batch: ScheduledBatch) -> None:
@@ -82,12 +85,35 @@ class PageLine:
 
     def end_pass(self, batch: ScheduledBatch, sampled: int) -> None:
         self._sampled += sampled
+        if self._unbegun:
+            self._note_backlogs()
         if self.queue:
             batch.blocked.add("kv_cache")
         else:
             self._last_admission = self._sampled
         if not batch.chunks:  # An engine that has been idle has no turn left to make up for.
             self._next_newcomer = 0
+
+    def _first(self) -> SequenceGroup | None:
+        """Return the next request of the tenant that holds the fewest pages for its weight.
+
+        The queue's own order counts prefill, which says little of how long pages are then kept.
+        """
+        firsts = self.queue.first_of_each_tenant()
+        ready = [first for first in firsts if first.request.tenant not in self._backlogged]
+        return min(ready, key=self._kv.shares.tenants_share, default=None)
+
+    def _note_backlogs(self) -> None:
+        """Find the tenants whose share of prefill has not kept up with the pages that they got.
+
+        More pages would lie idle, and would count against their sequences that are running.
+        """
+        self._unbegun = {
+            sequence: cached
+            for sequence, cached in self._unbegun.items()
+            if sequence.page_table and sequence.num_computed_tokens == cached
+        }
+        self._backlogged = {sequence.seq_group.request.tenant for sequence in self._unbegun}
 
     def _allocate(self, sequence: Sequence, batch: ScheduledBatch, spare: int) -> bool:
         """Give it free pages, or else those of its tenant's less urgent requests."""

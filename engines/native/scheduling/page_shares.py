@@ -36,6 +36,11 @@ class PageShares:
     def __init__(self) -> None:
         self._root = _Flow()
 
+    @property
+    def tenants(self) -> int:
+        """Return how many tenants hold pages."""
+        return len(self._root.parts)
+
     def recount(self, sequence: Sequence) -> None:
         """Call this whenever the length of the sequence's page table has changed."""
         owners, flows = sequence.seq_group.owners, [self._root]
