@@ -87,10 +87,10 @@ class PageLine:
         self._sampled += sampled
         if self._unbegun:
             self._note_backlogs()
-        if self.queue:
-            batch.blocked.add("kv_cache")
-        else:
+        if not self.queue:
             self._last_admission = self._sampled
+        elif not self._backlogged or self._first():
+            batch.blocked.add("kv_cache")
         if not batch.chunks:  # An engine that has been idle has no turn left to make up for.
             self._next_newcomer = 0
 

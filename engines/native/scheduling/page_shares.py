@@ -9,7 +9,7 @@ from typing import cast
 
 from engines.native.scheduling.sequence import Sequence, SequenceGroup
 
-TENANT_MARGIN = 1.25
+TENANT_MARGIN = 1.1
 """Another tenant is a rival only by this margin.
 
 Tenants that are about level thus each preempt their own sequences. Otherwise they would lose
