@@ -85,7 +85,7 @@ async def test_a_thousand_swaps_leak_nothing_in_any_process(
             assert await policies_with_series(http) <= SERVED + GONE_MODELS_KEPT
         (held_before, before), (held, after) = figures
         assert held == held_before and held["served"] == held["residents"] == SERVED
-        # One leaked adapter a swap would be 66 MiB.
+        # One leaked adapter a swap would be about 70 MiB.
         assert after.excesses(before, Resources(8, threads=2, processes=0, descriptors=2)) == []
         assert server.metric("loraplex_requests_total", model="other") == 0
         assert "Traceback" not in server.log
