@@ -141,16 +141,14 @@ class Metrics:
         gone = [model for model in self._models if model not in lasting and not exists(model)]
         for model in gone[:-GONE_MODELS_KEPT]:
             del self._models[model]
-            for metric, *other_labels in (
-                *((self._requests, outcome) for outcome in get_args(Outcome)),
-                *((self._usage, kind) for kind in ("prompt", "completion")),
-                *((self._refused, reason) for reason in get_args(Refusal)),
-                (self._request_seconds,),
-                (self._wait_seconds,),
-            ):
-                # Older releases of the client raise for a series that was never used.
-                with suppress(KeyError):
-                    metric.remove(model, *other_labels)
+            for outcome in get_args(Outcome):
+                _remove(self._requests, model, outcome)
+            for kind in ("prompt", "completion"):
+                _remove(self._usage, model, kind)
+            for reason in get_args(Refusal):
+                _remove(self._refused, model, reason)
+            _remove(self._request_seconds, model)
+            _remove(self._wait_seconds, model)
 
     def _label(self, model: str) -> str:
         """Return the model's label. Models beyond `MAX_MODEL_LABELS` share one."""
@@ -245,6 +243,12 @@ class Metrics:
 def is_servers_fault(status: int) -> bool:
     """Return whether a status says that the server could not serve a request that may be good."""
     return status == 429 or status >= 500
+
+
+def _remove(metric: Counter | Histogram, *labels: str) -> None:
+    # Older releases of prometheus_client raise for a series that was never used.
+    with suppress(KeyError):
+        metric.remove(*labels)
 
 
 def _value(counter: Counter) -> float:
