@@ -3,11 +3,14 @@
 import asyncio
 import shutil
 
+import httpx
 import psutil
 import pytest
 
 from app.serving.pause import Pause
+from tests.app.support import complete
 from tests.app.training.swaps import PROMPT, rollout, until
+from tests.support.server import Server, eventually
 
 
 @pytest.fixture
@@ -130,3 +133,25 @@ async def test_a_pause_lapses_unless_it_is_renewed(caplog):
     pause.begin(0.01)
     assert await pause.wait()
     assert not pause.active and "no POST /resume came" in caplog.text
+
+
+@pytest.mark.external
+def test_a_real_server_outlives_a_dead_trainer_and_drains_during_a_pause(tiny_model, pool):
+    def held():
+        return server.http.get("/dashboard/data").json()["queued"]
+
+    with Server(tiny_model, "--allow-runtime-lora-updating", "--stall-timeout", 4) as server:
+        server.http.post("/pause?mode=wait").raise_for_status()
+        with pytest.raises(httpx.ReadTimeout):
+            server.http.post("/v1/completions", json={"prompt": "the"}, timeout=0.5)
+        eventually(lambda: not held())
+        assert complete(server).status_code == 200
+        assert server.log.count("no POST /resume came") == 1
+
+        server.http.post("/pause").raise_for_status()
+        request = pool.submit(complete, server)
+        eventually(held)
+        server.process.terminate()
+        assert request.result().status_code == 200
+        assert server.process.wait(30) == 0
+        assert server.log.count("no POST /resume came") == 1
