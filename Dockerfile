@@ -23,14 +23,18 @@ RUN --mount=from=wheel,source=/dist,target=/dist \
 RUN useradd --create-home --uid 10001 loraplex && install -d -o loraplex /cache
 USER 10001
 WORKDIR /home/loraplex
+# The workers write to the working folder and to these caches, so all must be the user's own.
 ENV HF_HOME=/cache/huggingface \
+    FLASHINFER_WORKSPACE_BASE=/cache \
+    TRITON_CACHE_DIR=/cache/triton \
     LORAPLEX_ENGINE=trtllm \
     LORAPLEX_HOST=0.0.0.0
 VOLUME /cache
 EXPOSE 8000
 HEALTHCHECK --interval=10s --timeout=5s --start-period=15m \
     CMD ["sh", "-c", "url=127.0.0.1:${LORAPLEX_PORT:-8000}/health; curl -fsS --noproxy '*' http://$url || curl -fsSk --noproxy '*' https://$url || exit 1"]
-# NVIDIA's script sets up the driver's libraries and then execs, so signals reach the server.
+# TensorRT cannot be imported without the library paths that NVIDIA's script sets. The script then
+# execs, so signals reach the server.
 ENTRYPOINT ["/opt/nvidia/nvidia_entrypoint.sh", "loraplex"]
 CMD ["--help"]
 

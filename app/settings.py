@@ -112,7 +112,7 @@ class Settings(BaseSettings):
         {}, "Model", "JSON", "An object whose values replace those in config.json."
     )
     engine: Literal["auto", "trtllm", "native"] = _flag(
-        "auto", "Model", None, "auto takes TensorRT-LLM if it is installed and a GPU is visible."
+        "auto", "Model", None, "auto takes TensorRT-LLM if that is installed and can serve."
     )
     model_impl: Literal["auto", "fused", "transformers"] = _flag(
         "auto", "Model", None, "The native engine's decoder. auto is fused where there is one."

@@ -1,4 +1,4 @@
-"""This is the only module of the front end that names a particular engine."""
+"""Only this module and `fallback` name a particular engine, in all of the front end."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -32,13 +32,16 @@ def make_engine(
 
     A rescaled checkpoint harms adapters on every engine, so the warning about it is logged here.
     """
-    choice, reason = choose_engine(choice, config.device)
-    log.info("Starting the %s engine (%s)", choice, reason)
+    chosen, reason = choose_engine(choice, config.device)
+    log.info("Starting the %s engine (%s)", chosen, reason)
     if warning := rescaling_warning(Path(config.model), config.hf_overrides):
         log.warning("%s", warning)
-    if choice == "trtllm":
+    if chosen == "trtllm":
+        from app.runtime.fallback import FallbackEngine, needs_trtllm
         from engines.trtllm.engine import TrtllmEngine
 
+        if choice == "auto" and not needs_trtllm(config):
+            return FallbackEngine(config, listener)
         return TrtllmEngine(config, listener)
     from engines.native.client import NativeEngine
 

@@ -157,6 +157,12 @@ def _check(config: EngineConfig, model: Model, runtime: Runtime) -> None:
             f"{runtime.name} cannot honour --hf-overrides. Edit config.json in a copy of the "
             "model, or use --engine native."
         )
+    if model.has_own_code and runtime.release.always_trusts_code and not config.trust_remote_code:
+        raise StartupError(
+            f"{runtime.name} would run the Python code that the model's config.json names in "
+            "auto_map. Allow that with --trust-remote-code, or use TensorRT-LLM 1.3 or --engine "
+            "native."
+        )
     if model.build is not None and not runtime.release.runs_prebuilt:
         raise StartupError(
             f"{runtime.name} no longer runs prebuilt engines. Serve the Hugging Face checkpoint, "

@@ -29,6 +29,8 @@ class Model:
     """This is the name that the model's config gives to its quantised format, if it has one."""
     fp8_kv_cache: bool
     """This is true if the model's config asks for an FP8 KV cache, which upstream then uses."""
+    has_own_code: bool = False
+    """This is true if config.json names Python files of its own, in `auto_map`."""
     build: Mapping[str, Any] | None = None
     """This is the `build_config` of a prebuilt engine."""
     gpus: int | None = None
@@ -46,11 +48,14 @@ def read_model(folder: Path) -> Model:
 
 def _read_checkpoint(folder: Path, config: dict[str, Any]) -> Model:
     family, shape = config["model_type"], None
+    has_own_code = "auto_map" in config or "auto_map" in decoder_config(config)
     config = decoder_config(config)
     if family in FAMILIES:
         from transformers import AutoConfig
 
-        shape = ModelShape.from_config(AutoConfig.from_pretrained(folder).to_dict())
+        shape = ModelShape.from_config(
+            AutoConfig.from_pretrained(folder, trust_remote_code=False).to_dict()
+        )
     weights = [*folder.glob("*.safetensors")] or [*folder.glob("pytorch_model*.bin")]
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     quantization = read_quantization(folder)
@@ -61,6 +66,7 @@ def _read_checkpoint(folder: Path, config: dict[str, Any]) -> Model:
         vocab_size=config["vocab_size"],
         context=config.get("max_position_embeddings"),
         stretchable="factor" in rope,
+        has_own_code=has_own_code,
         weight_bytes=sum(file.stat().st_size for file in weights),
         shape=shape,
         quantization=_format_name(quantization),

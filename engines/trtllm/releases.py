@@ -1,5 +1,6 @@
 """This module lists the supported releases of TensorRT-LLM, and every way in which they differ."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import import_module
@@ -10,8 +11,9 @@ from packaging.version import Version
 from engines.protocol import StartupError
 
 _HOW_TO_INSTALL = (
-    "Build the Dockerfile's trtllm target, or on Python 3.12 run: pip install '.[trtllm]' "
-    "--extra-index-url https://pypi.nvidia.com. Or use --engine native."
+    "It needs Open MPI (libopenmpi-dev), CUDA Toolkit 13 with CUDA_HOME set, and torch's cu130 "
+    "build, before pip install '.[trtllm]'. Follow docs/tensorrt-llm.md, build the Dockerfile's "
+    "trtllm target, or use --engine native."
 )
 
 
@@ -28,6 +30,8 @@ class Release:
     reports one log-probability for each token, taken after the temperature.
     """
     runs_prebuilt: bool
+    always_trusts_code: bool
+    """This is true if the workers run a model's own code whatever `trust_remote_code` says."""
     leaks_gpu_memory: bool
     """This is true if each adapter leaks a GPU copy. Every release leaks a host copy."""
     crashes_on_adapters: frozenset[str]
@@ -42,6 +46,7 @@ RELEASES = (
         pytorch_arguments={"cuda_graph_config": None, "sampler_type": "TRTLLMSampler"},
         cpp_sampler=True,
         runs_prebuilt=True,
+        always_trusts_code=True,
         leaks_gpu_memory=True,
         crashes_on_adapters=frozenset({"qwen2", "qwen3"}),
     ),
@@ -50,6 +55,7 @@ RELEASES = (
         pytorch_arguments={},
         cpp_sampler=False,
         runs_prebuilt=False,
+        always_trusts_code=False,
         leaks_gpu_memory=False,
         crashes_on_adapters=frozenset(),
     ),
@@ -71,6 +77,8 @@ class Runtime:
 
 def import_runtime() -> Runtime:
     """Import TensorRT-LLM and identify its release. This call blocks for many seconds."""
+    # From 1.3 on, it would report to NVIDIA for as long as it runs.
+    os.environ.setdefault("TRTLLM_NO_USAGE_STATS", "1")
     try:
         package, api = import_module("tensorrt_llm"), import_module("tensorrt_llm.llmapi")
     except Exception as error:  # A missing driver or MPI library is not always an ImportError.

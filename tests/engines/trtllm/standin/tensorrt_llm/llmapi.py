@@ -1,6 +1,7 @@
 """The `LLM` class, and the other names that upstream exports from here."""
 
 import asyncio
+import os
 import pickle
 import time
 from dataclasses import replace
@@ -14,6 +15,7 @@ from tensorrt_llm.arguments import (
 from tensorrt_llm.result import RequestError, RequestOutput
 from tensorrt_llm.version import OLD
 from tensorrt_llm.worker import Sequence, Worker
+from transformers import AutoConfig
 
 __all__ = ["LLM", "GuidedDecodingParams", "LoRARequest", "RequestError", "SamplingParams"]
 
@@ -25,6 +27,13 @@ class LLM:
     def __init__(self, model, **keywords):
         _blocks()
         self.args = self._parse({"model": model, **keywords})
+        # The workers of 1.2 always allow the model's own code (_torch/pyexecutor/model_loader.py,
+        # until TensorRT-LLM#13527).
+        AutoConfig.from_pretrained(
+            self.args.model, trust_remote_code=OLD or self.args.trust_remote_code
+        )
+        # 1.3 reports to NVIDIA unless it is told not to (tensorrt_llm/usage).
+        self.reports_usage = not OLD and os.environ.get("TRTLLM_NO_USAGE_STATS") != "1"
         self.worker = Worker(self.args)
         instances.append(self)
 
