@@ -61,6 +61,9 @@ class Translator:
             "prompt_logprobs": "cannot score a prompt in bounded memory",
             "prompt_top_logprobs": "cannot score a prompt in bounded memory",
             "logprob_token_ids": "gives no log-probabilities for tokens of the client's choice",
+            "classify": "takes no head from an adapter",
+            "added_tokens": "takes no rows of the embedding from an adapter",
+            "mix": "never frees an adapter, and each mix is a new one",
         }
         if self._cpp:
             lacks["top_logprobs"] = "gives the log-probability of the sampled token only"
