@@ -2,6 +2,7 @@
 
 import asyncio
 import pickle
+import threading
 import time
 from dataclasses import replace
 
@@ -25,7 +26,13 @@ class LLM:
     def __init__(self, model, **keywords):
         _blocks()
         self.args = self._parse({"model": model, **keywords})
-        self.worker = Worker(self.args)
+        try:
+            self.worker = Worker(self.args)
+        except Exception as error:
+            # The worker's reason is only the cause of a fixed message (executor/proxy.py).
+            raise RuntimeError("Executor worker returned error") from error
+        self.background_error = None
+        self._outputs = []
         instances.append(self)
 
     def generate_async(
@@ -35,6 +42,7 @@ class LLM:
         params = replace(sampling_params, logits_processor=processor)
         assert streaming, "the stand-in only streams"
         assert isinstance(inputs, list) and inputs and cache_salt != ""
+        # These four checks are those of llmapi/llm.py.
         if self.worker.stopping.is_set():
             raise RuntimeError("LLM is shutting down")
         if params.end_id is None and self.args.skip_tokenizer_init:
@@ -43,12 +51,19 @@ class LLM:
             raise ValueError("logprobs needs gather_generation_logits")
         if len(inputs) > self.args.max_num_tokens and not self.args.enable_chunked_prefill:
             raise (ValueError if OLD else RequestError)("the prompt exceeds max_num_tokens")
-        output = RequestOutput(params)
+        # Release 1.2 hashes a salt (inputs/utils.py). Release 1.3 keeps its text, and so limits
+        # its length (executor/request.py, TensorRT-LLM#13051). Both encode it strictly.
+        if len((cache_salt or "").encode()) > 256 and not OLD:
+            raise ValueError("cache_salt exceeds the maximum supported length (256)")
+        output = RequestOutput(params, self)
+        self._outputs = [*(other for other in self._outputs if not other.finished), output]
+        self._await_peer()
         self.worker.inbox.put(Sequence(inputs, params, lora_request, cache_salt, output))
+        self._raise_background_error()
         return output
 
     def get_stats(self, timeout=2):
-        _blocks()
+        _blocks()  # It is a call to the worker (TensorRT-LLM#9980).
         deadline, stats = time.monotonic() + timeout, self.worker.stats
         while not stats and time.monotonic() < deadline:
             time.sleep(0.001)
@@ -56,6 +71,26 @@ class LLM:
 
     def shutdown(self):
         _blocks()
+        self._shut_down()
+
+    def _await_peer(self):
+        """A send on the ZeroMQ PAIR socket to a dead worker never returns (executor/ipc.py)."""
+        if self.worker.process.poll() is not None:
+            threading.Event().wait()
+
+    def _raise_background_error(self):
+        """Whoever meets the error first runs the shutdown (executor/executor.py)."""
+        error, self.background_error = self.background_error, None
+        if error:
+            self._shut_down()
+            raise error
+
+    def _shut_down(self):
+        """Abort what is live, then wait for the worker without a limit (executor/proxy.py)."""
+        if not self.worker.stopping.is_set():
+            for output in self._outputs:
+                if not output.finished:
+                    output.abort()
         self.worker.stopping.set()
         self.worker.thread.join()
         self.worker.process.stdin.close()

@@ -1,4 +1,4 @@
-"""What a request returns: one object, changed in place by each response."""
+"""What a request returns: one object, changed in place by each response (executor/result.py)."""
 
 import asyncio
 from dataclasses import dataclass, field
@@ -33,16 +33,19 @@ class Response:
 
 
 class RequestOutput:
-    def __init__(self, params):
+    def __init__(self, params, llm):
         self.outputs = [CompletionOutput(0)]
         self.finished = False
         self.cached_tokens = 0
         self._params = params
+        self._llm = llm
         self._aborted = False
-        self._loop = asyncio.get_running_loop()  # Upstream, too, needs the call made on the loop.
+        # Responses go to the loop on which the request was made (llmapi/utils.py).
+        self._loop = asyncio.get_running_loop()
         self._queue = asyncio.Queue()
 
     def abort(self):
+        self._llm._await_peer()  # An abort is a message to the worker (executor/proxy.py).
         self._aborted = True
 
     def aborted(self):
@@ -68,8 +71,10 @@ class RequestOutput:
         output.finish_reason, output.stop_reason = response.finish_reason, response.stop_reason
         if response.stop_reason is not None and not self._params.include_stop_str_in_output:
             output.token_ids.pop()
-        self.cached_tokens = response.cached_tokens
+        # A prebuilt engine's result has no such field (nanobind/executor/request.cpp).
+        self.cached_tokens = 0 if self._llm.worker.prebuilt else response.cached_tokens
         self.finished = response.finish_reason is not None
+        self._llm._raise_background_error()
         return self
 
     def _send(self, response):

@@ -23,6 +23,7 @@ class Sequence:
         self.params, self.lora_request, self.output = params, lora_request, output
         self.lora_id = lora_request and lora_request.lora_int_id
         self.salt = salt
+        # In the C++ sampler no seed means 0 (TensorRT-LLM#1000).
         self.random = torch.Generator().manual_seed(params.seed or 0)
         self.kv = DynamicCache()
         self.max_tokens = params.max_tokens
@@ -48,10 +49,12 @@ class Worker:
         self.sampler = Sampler(self.prebuilt or args.sampler_type == "TRTLLMSampler", tokenizer)
         self.block = args.kv_cache_config.tokens_per_block
         self.blocks = (args.kv_cache_config.max_tokens or 1 << 16) // self.block
+        # The workers lower the length limit to what the KV cache holds (_util.py).
         self.max_seq_len = min(args.max_seq_len or 1024, self.blocks * self.block)
         self.inbox, self.waiting, self.active = queue.SimpleQueue(), deque(), []
-        self.stats = deque(maxlen=1000)
-        self.loras = {}  # By id, and never freed.
+        self.stats = deque(maxlen=1000)  # Older records are dropped (py_executor.py).
+        self.last_step = time.monotonic()
+        self.loras = {}  # By id, and never freed (lora_manager.py).
         self.prefixes = set()
         self.break_next_step = False
         self.stopping = threading.Event()
@@ -70,8 +73,9 @@ class Worker:
             except psutil.NoSuchProcess:
                 return
             except _LoopEnds:
-                return  # Nobody is told, and every request hangs.
+                return  # Nobody is told, and every request hangs (py_executor.py).
             except Exception as error:
+                # A failed forward pass looks like so many bad requests (py_executor.py).
                 for sequence in self.active:
                     sequence.output._send(RequestError(str(error)))
                 return
@@ -86,13 +90,14 @@ class Worker:
                 sequence.output._send(error)
             else:
                 self.waiting.append(sequence)
-        # A queued request that is aborted just vanishes.
+        # A queued request that is aborted just vanishes (executor_request_queue.py).
         self.waiting = deque(s for s in self.waiting if not s.output.aborted())
         for sequence in [s for s in self.active if s.output.aborted()]:
-            self.active.remove(sequence)
+            self._release(sequence)
             sequence.output._send(Response(finish_reason="cancelled"))
         while self.waiting and len(self.active) < self.args.max_batch_size:
             self.active.append(self.waiting.popleft())
+        # A full host cache or too high a rank ends the loop (batch_manager/peftCacheManager.cpp).
         if config := self.args.lora_config:
             ranks = {s.lora_id: s.lora.rank for s in self.active if s.lora}.values()
             largest = min(config.max_lora_rank, self.args.peft_cache_config.max_adapter_size)
@@ -103,15 +108,20 @@ class Worker:
     def _validate(self, sequence):
         params = sequence.params
         if max(sequence.tokens) >= self.base.config.vocab_size:
-            raise RequestError("Token ID out of range")
+            raise RequestError("Token ID out of range")  # As in py_executor.py.
+        # These pass in Python, and fail in executor/samplingConfig.cpp or executor/requestImpl.h.
         if params.top_p == 0 or params.max_tokens < 1 or sequence.prompt_length >= self.max_seq_len:
             raise RequestError("Assertion failed")
-        if not 0 <= (params.seed or 0) < 2 ** (64 if OLD else 63):
+        # A seed is unsigned on both releases (sampler/sampler_common.py).
+        if not 0 <= (params.seed or 0) < 2**64:
             raise _LoopEnds
+        # Too large a `max_tokens` is clipped without an error (executor/base_worker.py).
         sequence.max_tokens = min(params.max_tokens, self.max_seq_len - sequence.prompt_length)
 
     def _load(self, sequence):
         request, config = sequence.lora_request, self.args.lora_config
+        # All that follows is in executor/base_worker.py: an adapter is ignored without a config,
+        # a known id is not read again, and only 1.3 survives a bad folder.
         if request is None or config is None:
             return
         try:
@@ -127,6 +137,8 @@ class Worker:
         started = time.monotonic()
         decoding = [s for s in self.active if s.generated]
         budget = self.args.max_num_tokens - len(decoding)
+        # GUARANTEED_NO_EVICT begins a request only if there are blocks up to its last possible
+        # token, and none behind one that must wait (batch_manager/capacityScheduler.cpp).
         free = self.blocks - sum(self._reserved(s) for s in self.active if s.computed)
         contexts, context_tokens = [], 0
         for sequence in (s for s in self.active if not s.generated):
@@ -149,11 +161,24 @@ class Worker:
         responses = [self._sample(s, row) for row, s in enumerate(ready)]
         self._record(len(contexts), context_tokens, len(decoding), time.monotonic() - started)
         for sequence, response in zip(ready, responses, strict=True):
-            if sequence.generated == 1 and self.args.kv_cache_config.enable_block_reuse:
-                self.prefixes.update(self._prefixes(sequence))
+            if sequence.generated == 1:
+                self._store_blocks(sequence)
             if response.finish_reason:
-                self.active.remove(sequence)
+                self._release(sequence)
             sequence.output._send(response)
+
+    def _release(self, sequence):
+        self.active.remove(sequence)
+        if sequence.generated:
+            self._store_blocks(sequence)
+
+    def _store_blocks(self, sequence):
+        """A prompt can be reused once prefilled, and an output once its request has ended.
+
+        See `storeContextBlocks` and `releaseBlocks` in batch_manager/kvCacheManager.cpp.
+        """
+        if self.args.kv_cache_config.enable_block_reuse:
+            self.prefixes.update(self._prefixes(sequence))
 
     @torch.no_grad()
     def _sample(self, sequence, row):
@@ -161,9 +186,11 @@ class Worker:
         if sequence.lora:
             sequence.lora.check_runs(config.num_hidden_layers)
             pytorch_12 = OLD and not self.prebuilt
+            # Qwen's layers do not pass their index on (TensorRT-LLM#12785).
             assert not (pytorch_12 and "qwen" in config.model_type), (
                 "layer_idx is required for lora"
             )
+            # A CUDA graph decodes without the adapter (TensorRT-LLM#5480).
             if not (pytorch_12 and self.args.cuda_graph_config is not None and sequence.generated):
                 model = sequence.lora.model
         new = torch.tensor([sequence.tokens[sequence.kv.get_seq_length() :]])
@@ -171,14 +198,15 @@ class Worker:
         return self.sampler.sample(sequence, logits, row)
 
     def _prefixes(self, sequence):
-        ends = range(self.block, sequence.prompt_length, self.block)
+        # Every backend keys blocks by adapter and salt (TensorRT-LLM#7106, TensorRT-LLM#13793).
+        ends = range(self.block, len(sequence.tokens), self.block)
         return [(sequence.lora_id, sequence.salt, *sequence.tokens[:end]) for end in ends]
 
     def _reserved(self, sequence):
         return -(-(sequence.prompt_length + sequence.max_tokens) // self.block)
 
     def _record(self, contexts, context_tokens, decoding, seconds):
-        if not (self.prebuilt or self.args.enable_iter_perf_stats):
+        if not (self.prebuilt or self.args.enable_iter_perf_stats):  # As in py_executor.py.
             return
         used = sum(-(-len(s.tokens) // self.block) for s in self.active if s.computed)
         batch = {
@@ -191,7 +219,7 @@ class Worker:
         kv = {"maxNumBlocks": self.blocks, "usedNumBlocks": used, "tokensPerBlock": self.block}
         self.stats.append(
             {
-                "iterLatencyMS": 1000 * seconds,
+                **self._times(seconds),
                 "numActiveRequests": len(self.active),
                 "numQueuedRequests": len(self.waiting),
                 "inflightBatchingStats": batch,
@@ -199,6 +227,16 @@ class Worker:
                 "staticBatchingStats": None,
             }
         )
+
+    def _times(self, seconds):
+        if self.prebuilt:
+            return {"iterLatencyMS": 1000 * seconds}
+        # A loop's clocks start before it waits for a request, and under the overlap scheduler a
+        # batch ends in the next loop (py_executor.py). TensorRT-LLM#14127 added one loop's time.
+        now = time.monotonic()
+        loop, self.last_step = now - self.last_step, now
+        latency = loop if self.args.disable_overlap_scheduler else loop + seconds
+        return {"iterLatencyMS": 1000 * latency} | ({} if OLD else {"hostStepTimeMS": 1000 * loop})
 
 
 class _LoopEnds(Exception):
