@@ -216,6 +216,8 @@ class Request(Struct, frozen=True, kw_only=True):
     """Busy tenants share the engine in proportion to their weights."""
     task: Literal["generate", "classify"] = "generate"
     """To classify, the adapter's classifier head scores each prompt. `max_tokens` is then 0."""
+    open_ended: bool = False
+    """If this is true, nobody chose `max_tokens`: it is the rest of the context."""
 
 
 class Logprobs(Struct, frozen=True, array_like=True):

@@ -156,6 +156,7 @@ def build_job(
         cache_salt=params.cache_salt or None,
         lazy_logprobs=True,
         priority=params.priority,
+        open_ended=params.open_ended and len(tokens[0]) + max_tokens == info.max_model_len,
     )
     return GenerationJob(
         request,
