@@ -19,11 +19,12 @@ async def honours_seeds(executor: Executor) -> bool:
     """Return whether equal seeds draw equal tokens in one batch.
 
     Some 1.3 builds seed only the first row of a batch. Unseeded rows agree by chance once in 4,096.
-    Seeded ones can differ through rounding, so it is enough that half of them agree.
+    Seeded ones can differ through rounding, so a majority is enough. Half is not, because with
+    --max-num-seqs 2 that many are the first row.
     """
     params = {"max_tokens": 6, "temperature": 100.0, "top_k": 4, "top_p": 1.0, "seed": 1}
     draws = await asyncio.gather(*(executor.complete([11], params) for _ in range(_TRIALS)))
-    return max(Counter(map(tuple, draws)).values()) >= _TRIALS // 2
+    return max(Counter(map(tuple, draws)).values()) > _TRIALS // 2
 
 
 async def without_skipped(executor: Executor, capacity: Capacity, folder: Path) -> Capacity:
