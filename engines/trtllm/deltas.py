@@ -3,32 +3,34 @@
 from typing import Any
 
 from engines.protocol import Delta, FinishReason, InvalidRequestError, Logprobs, Sampling
+from engines.trtllm.relay import Output
 from engines.trtllm.sampling import Translation
 from engines.trtllm.sequence import Sequence
 
 
 def next_delta(
     choice: int,
-    output: Any,
+    output: Output,
     sequence: Sequence,
     sampling: Sampling,
     translation: Translation,
     engine: str,
 ) -> Delta:
-    """Return what is new in a `CompletionOutput`. `engine` names the release in errors."""
+    """Return what is new in a turn's output. `engine` names the release in errors."""
     if sampling.max_tokens == 0:
         return Delta(choice, [], "length", None if sampling.logprobs is None else [])
     start = sequence.position
-    tokens = list(output.token_ids[start:])
+    tokens = output.token_ids[start:]
+    length = len(sequence.tokens) + len(tokens)
     reason: FinishReason | None = None
     # Stop tokens are matched here too: with `ignore_eos`, some builds let them all pass.
     if stops := [i for i, token in enumerate(tokens) if token in translation.stops]:
         tokens, reason = tokens[: stops[0] + 1], "stop"
     elif output.finish_reason == "stop":  # The C++ sampler withholds the end token.
         tokens, reason = [*tokens, translation.params["end_id"]], "stop"
-    elif len(sequence.tokens) + len(tokens) >= sampling.max_tokens:
+    elif length >= sequence.max_tokens:
         reason = "length"
-    elif output.finish_reason == "length":
+    elif output.finish_reason == "length" and length < sequence.stretch.stop:
         raise InvalidRequestError(
             f"{engine} cut the completion short, since it lowered its length limit to fit its "
             "memory. Ask for fewer tokens, or lower --max-model-len."

@@ -29,7 +29,7 @@ from engines.protocol import (
 )
 from engines.trtllm import probes
 from engines.trtllm.arguments import LlmArguments, check_model, make_arguments
-from engines.trtllm.executor import Executor, Lora, Record, off_loop
+from engines.trtllm.executor import Executor, Lora, Record, off_loop, reason_of
 from engines.trtllm.parts import EngineParts
 from engines.trtllm.pausing import Brief
 from engines.trtllm.places import Places
@@ -121,10 +121,8 @@ class TrtllmEngine:
             await self.close()
             if isinstance(error, StartupError) or not isinstance(error, Exception):
                 raise
-            # Upstream raises many exception types, with its workers' tracebacks in the message.
-            reason = " ".join(str(error).split()) or repr(error)
             prefix = "" if isinstance(error, LoraplexError) else "TensorRT-LLM could not start: "
-            raise StartupError(prefix + reason) from error
+            raise StartupError(prefix + reason_of(error)) from error
 
     async def _start(self) -> None:
         config, listener = self._config, self._listener
@@ -156,7 +154,7 @@ class TrtllmEngine:
         self.info = _info(
             config, arguments, translator, kv_tokens(await executor.read_stats(timeout=2))
         )
-        meter = Meter(arguments.max_num_seqs, arguments.max_num_tokens)
+        meter = Meter(arguments.max_num_seqs, arguments.max_num_tokens, overlap=_overlaps(arguments))
         places = Places(arguments.max_num_seqs, self.info.kv_cache_tokens)
         self._parts = EngineParts(
             arguments, executor, translator, meter, places, self._store, listener
@@ -216,6 +214,13 @@ class TrtllmEngine:
         self._ended.set()
         for active in self._requests:
             active.fail(self._error)
+
+
+def _overlaps(arguments: LlmArguments) -> bool:
+    """Return whether upstream runs its overlap scheduler, which a pipeline does without."""
+    kwargs = arguments.kwargs
+    disabled = kwargs.get("disable_overlap_scheduler") or kwargs["pipeline_parallel_size"] > 1
+    return arguments.model.build is None and not disabled
 
 
 def _info(

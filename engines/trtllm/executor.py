@@ -1,11 +1,13 @@
 """This module wraps one `LLM` object: it submits requests, polls stats and detects failure."""
 
 import asyncio
+import hashlib
 import threading
 from collections.abc import AsyncGenerator, Callable, Mapping
 from concurrent.futures import Future
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,7 +15,9 @@ import psutil
 
 from engines.protocol import EngineError, InvalidRequestError
 from engines.trtllm.arguments import LlmArguments
+from engines.trtllm.relay import Output, Relay, Submission
 from engines.trtllm.watchdog import Watchdog
+from engines.trtllm.watchdog_thread import WatchdogThread
 
 T = TypeVar("T")
 Record = Mapping[str, Any]
@@ -50,6 +54,16 @@ async def off_loop(call: Callable[[], T]) -> T:
     return await asyncio.wrap_future(result)
 
 
+def reason_of(error: BaseException) -> str:
+    """Return an error's message on one line, with that of its cause.
+
+    When a worker fails, upstream raises a fixed message and chains the worker's exception to it.
+    """
+    reason = " ".join(str(error).split()) or repr(error)
+    cause = "" if error.__cause__ is None else reason_of(error.__cause__)
+    return reason if cause in reason else f"{reason.rstrip('.')}: {cause}"
+
+
 class Executor:
     def __init__(
         self,
@@ -65,12 +79,14 @@ class Executor:
         self._strangers = set(_workers())
         self._workers: list[psutil.Process] = []
         self._tasks: list[asyncio.Task[None]] = []
+        self._relay = Relay()
         self._watchdog = Watchdog()
+        self._watchdog_thread = WatchdogThread(self._find_failure, self._fail, self._kill_workers)
         self._error: EngineError | None = None
 
     async def start(self) -> None:
         await off_loop(self._construct)
-        self._tasks.append(asyncio.create_task(self._watch()))
+        self._watchdog_thread.start()
 
     async def read_stats(self, timeout: float) -> list[Record]:
         return await off_loop(lambda: list(self._llm.get_stats(timeout=timeout)))
@@ -84,31 +100,32 @@ class Executor:
         params: Mapping[str, Any],
         lora: Lora | None = None,
         cache_salt: str | None = None,
-    ) -> AsyncGenerator[Any, None]:
-        """Yield one sequence's `RequestOutput` after each response. It is one object that grows.
+    ) -> AsyncGenerator[Output, None]:
+        """Yield one sequence's output after each response. It is one object that grows.
 
         Closing the generator early aborts the sequence, and waits for the executor to release it.
         """
-        output = self._submit(prompt, params, lora, cache_salt)
-        watched = self._watchdog.watch(len(prompt))
+        submission = self._submit(prompt, params, lora, cache_salt)
+        output, watched = submission.output, self._watchdog.watch(len(prompt))
         try:
-            async for _ in output:
-                self._watchdog.on_response(
-                    watched, len(output.outputs[0].token_ids), output.finished
-                )
+            while not output.finished:
+                await submission.read()
+                self._watchdog.on_response(watched, len(output.token_ids), output.finished)
                 yield output
+        except InvalidRequestError:
+            raise
         except self._api.RequestError as error:
-            output = None
             await self._check_survived(error)
             raise InvalidRequestError(f"{self._name} refused the request: {error}") from error
         except Exception as error:
-            raise self._fail(f"failed: {error}") from error
+            raise self._fail_with(error) from error
         finally:
             self._watchdog.forget(watched)
-            if output is not None and not output.finished and self._error is None:
-                with suppress(Exception):  # The watchdog reports an executor that has died.
-                    output.abort()
-                aborting = asyncio.create_task(self._await_abort(output))
+            if output.finished or self._error is not None:
+                self._relay.forget(submission)
+            else:
+                self._relay.abort(submission)
+                aborting = asyncio.create_task(self._await_abort(submission))
                 try:
                     await asyncio.shield(aborting)
                 finally:
@@ -123,19 +140,21 @@ class Executor:
         tokens: list[int] = []
         async with aclosing(self.stream(prompt, params, lora)) as outputs:
             async for output in outputs:
-                tokens = list(output.outputs[0].token_ids)
+                tokens = output.token_ids
         return tokens
 
     async def close(self) -> None:
         self._error = self._error or EngineError("The server is shutting down.")
+        self._watchdog_thread.stop()
         for task in self._tasks:
             task.cancel()
-        if self._llm is not None:
-            with suppress(Exception):  # Whatever a failed or hung shutdown leaves is killed below.
-                await asyncio.wait_for(off_loop(self._llm.shutdown), SHUTDOWN_SECONDS)
-        for worker in self._workers or set(_workers()) - self._strangers:
-            with suppress(psutil.NoSuchProcess):
-                worker.kill()
+        # With a dead worker the shutdown would hang. It is begun even so, or else the `LLM` would
+        # run it when it is collected, which could be on the event loop.
+        patience = SHUTDOWN_SECONDS if all(map(_is_alive, self._workers)) else 0
+        closing = asyncio.create_task(off_loop(lambda: self._relay.close(self._shut_down)))
+        await asyncio.wait([closing], timeout=patience)
+        closing.cancel()
+        self._kill_workers()
 
     @property
     def _name(self) -> str:
@@ -150,11 +169,29 @@ class Executor:
         if self._error is not None:  # The executor was closed while the model was loading.
             self._llm.shutdown()
 
+    def _shut_down(self) -> None:
+        if self._llm is not None:
+            with suppress(Exception):  # Whatever a failed or hung shutdown leaves is killed.
+                self._llm.shutdown()
+
+    def _kill_workers(self) -> None:
+        for worker in self._workers or set(_workers()) - self._strangers:
+            with suppress(psutil.NoSuchProcess):
+                worker.kill()
+
     def _submit(
         self, prompt: list[int], params: Mapping[str, Any], lora: Lora | None, salt: str | None
-    ) -> Any:
+    ) -> Submission:
         if self._error is not None:
             raise self._error
+        return self._relay.submit(partial(self._generate, prompt, params, lora, salt))
+
+    def _generate(
+        self, prompt: list[int], params: Mapping[str, Any], lora: Lora | None, salt: str | None
+    ) -> Any:
+        """Hand a request to upstream. This call can block for ever."""
+        if salt is not None:  # Release 1.3 refuses a salt of more than 256 bytes.
+            salt = hashlib.sha256(salt.encode(errors="surrogatepass")).hexdigest()
         try:
             if "guided_decoding" in params:
                 grammar = self._api.GuidedDecodingParams(**params["guided_decoding"])
@@ -171,13 +208,12 @@ class Executor:
             )
         except (ValueError, self._api.RequestError) as error:
             raise InvalidRequestError(f"{self._name} refused the request: {error}") from error
-        except Exception as error:
-            raise self._fail(f"failed: {error}") from error
 
-    async def _await_abort(self, output: Any) -> None:
+    async def _await_abort(self, submission: Submission) -> None:
         with suppress(Exception):
-            await asyncio.wait_for(output.aresult(), ABORT_SECONDS)
+            await asyncio.wait_for(submission.read_all(), ABORT_SECONDS)
             self._watchdog.on_progress()
+        self._relay.forget(submission)
 
     async def _check_survived(self, error: Exception) -> None:
         """Send a small request to learn whether the executor is still alive.
@@ -185,15 +221,16 @@ class Executor:
         A failed forward pass, which ends the executor, raises the same error as one bad request.
         """
         patience = min(ANSWER_SECONDS, self._stall_timeout)
-        canary = {"end_id": 0, "max_tokens": 1, "detokenize": False}
+        canary = self._submit([0], {"end_id": 0, "max_tokens": 1, "detokenize": False}, None, None)
         try:
-            output = self._submit([0], canary, None, None)
-            await asyncio.wait_for(output.aresult(), patience)
+            await asyncio.wait_for(canary.read_all(), patience)
         except Exception:
             # The canary may merely be queued, so recent progress counts as a sign of life. Progress
             # early in the wait does not, because stats arrive late.
             if self._error is not None or self._watchdog.since_progress > patience / 2:
-                raise self._fail(f"failed: {error}") from error
+                raise self._fail_with(error) from error
+        finally:
+            self._relay.forget(canary)
 
     async def _poll(self, on_stats: Callable[[list[Record]], None]) -> None:
         while True:
@@ -201,22 +238,27 @@ class Executor:
             try:
                 records = await self.read_stats(timeout=0.001)
             except Exception as error:
-                self._fail(f"failed: {error}")
+                self._fail_with(error)
                 return
             self._watchdog.on_prefill(sum(map(_prefilled_in, records)))
             on_stats(records)
 
-    async def _watch(self) -> None:
-        while self._error is None:
-            await asyncio.sleep(POLL_SECONDS)
-            if not all(map(_is_alive, self._workers)):
-                self._fail("lost a worker process. Its own log, above, may say why.")
-            elif self._watchdog.stalled_for > self._stall_timeout:
-                self._fail(f"made no progress for {self._stall_timeout:g} s (--stall-timeout).")
+    def _find_failure(self) -> str | None:
+        """Say why the executor is dead, if it is. This runs on the watchdog's thread."""
+        if self._error is not None:
+            return str(self._error)
+        if not all(map(_is_alive, self._workers)):
+            return f"{self._name} lost a worker process. Its own log, above, may say why."
+        if self._watchdog.stalled_for > self._stall_timeout:
+            return f"{self._name} made no progress for {self._stall_timeout:g} s (--stall-timeout)."
+        return None
 
-    def _fail(self, what: str) -> EngineError:
+    def _fail_with(self, error: Exception) -> EngineError:
+        return self._fail(f"{self._name} failed: {reason_of(error)}")
+
+    def _fail(self, message: str) -> EngineError:
         if self._error is None:
-            self._error = EngineError(f"{self._name} {what}")
+            self._error = EngineError(message)
             self._on_failure(self._error)
         return self._error
 

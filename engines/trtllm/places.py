@@ -24,7 +24,7 @@ TURN = 2.0
 
 @dataclass(eq=False)
 class Claim:
-    """This is one choice's claim to a place, for one turn."""
+    """This is one choice's claim to a place, until it is paused or ends."""
 
     work: Pausable
     kv_tokens: int
@@ -82,6 +82,14 @@ class Places:
             self._kv_reserved -= kv_tokens
             self._serve()
 
+    def extend(self, claim: Claim, kv_tokens: int) -> bool:
+        """Reserve this many more tokens, if the claim still has its place and they are free."""
+        if claim.leaf is None or not self._has_kv_for(kv_tokens):
+            return False
+        claim.kv_tokens += kv_tokens
+        self._kv_reserved += kv_tokens
+        return True
+
     def take_limits(self) -> set[Limit]:
         """Return the limits that have kept a choice waiting since the last call."""
         limits, self._limits_met = self._limits_met, {self._limit} if self._limit else set()
@@ -112,10 +120,12 @@ class Places:
     def _lacking(self, leaf: Party) -> Limit | None:
         if self._root.places >= self._places:
             return "sequences"
-        reserved = self._kv_reserved + _claim(leaf).kv_tokens
-        if self._root.places and self._kv_tokens is not None and reserved > self._kv_tokens:
+        if self._root.places and not self._has_kv_for(_claim(leaf).kv_tokens):
             return "kv_cache"
         return None
+
+    def _has_kv_for(self, tokens: int) -> bool:
+        return self._kv_tokens is None or self._kv_reserved + tokens <= self._kv_tokens
 
     def _grant(self, leaf: Party) -> None:
         claim = _claim(leaf)

@@ -1,6 +1,7 @@
 """This module runs a request in the executor, as one upstream request for each turn of a choice."""
 
 import asyncio
+import logging
 from contextlib import ExitStack, aclosing
 
 from adapters.identity import AdapterRef, Tier
@@ -10,8 +11,12 @@ from engines.trtllm.deltas import next_delta
 from engines.trtllm.executor import Lora
 from engines.trtllm.parts import EngineParts
 from engines.trtllm.places import Claim
+from engines.trtllm.relay import Output
 from engines.trtllm.sampling import Translation
 from engines.trtllm.sequence import Sequence
+from engines.trtllm.stretches import plan_stretches
+
+log = logging.getLogger("loraplex")
 
 
 class ActiveRequest:
@@ -123,9 +128,6 @@ class ActiveRequest:
         self, choice: int, lora: Lora | None, prefilled: asyncio.Event, *, leads: bool
     ) -> None:
         places, sequence = self._parts.places, self._sequence(choice)
-        # Upstream reserves whole blocks, up to a sequence's last possible token.
-        length = len(sequence.prompt) + max(1, self._request.sampling.max_tokens)
-        kv_tokens = length + -length % self._parts.arguments.kv_block
         if not leads:
             await prefilled.wait()
         try:
@@ -133,7 +135,7 @@ class ActiveRequest:
                 claim = places.claim(
                     self._owner,
                     sequence,
-                    kv_tokens,
+                    self._kv_tokens(sequence),
                     new=not self._cached,
                     priority=self._request.priority,
                     weight=self._request.tenant_weight,
@@ -142,7 +144,7 @@ class ActiveRequest:
                 try:
                     await claim.granted.wait()
                     self._submitted.add(choice)
-                    await self._take_turn(choice, lora, prefilled)
+                    await self._use_place(choice, lora, prefilled)
                 finally:
                     self._submitted.discard(choice)
                     self._answering.discard(choice)
@@ -150,8 +152,22 @@ class ActiveRequest:
         except Exception as error:
             self.fail(error)
 
+    async def _use_place(self, choice: int, lora: Lora | None, prefilled: asyncio.Event) -> None:
+        """Take turns until the choice ends, is paused, or finds no KV cache for a stretch."""
+        sequence, claim = self._sequences[choice], self._claims[choice]
+        while choice in self._open and not self._pausing:
+            reserved = self._kv_tokens(sequence)
+            await self._take_turn(choice, lora, prefilled)
+            if not self._parts.places.extend(claim, self._kv_tokens(sequence) - reserved):
+                return
+
+    def _kv_tokens(self, sequence: Sequence) -> int:
+        """Return what upstream reserves for a turn: whole blocks, up to its last possible token."""
+        length = len(sequence.prompt) + sequence.stretch.stop
+        return length + -length % self._parts.arguments.kv_block
+
     async def _take_turn(self, choice: int, lora: Lora | None, prefilled: asyncio.Event) -> None:
-        """Submit a choice, and pass its tokens on until it ends or is paused."""
+        """Submit a choice, and pass its tokens on until it or its stretch ends, or it is paused."""
         parts, sequence = self._parts, self._sequences[choice]
         prompt, params = sequence.begin_turn()
         stream = parts.executor.stream(prompt, params, lora, self._request.cache_salt or None)
@@ -161,9 +177,12 @@ class ActiveRequest:
                     self._answering.add(choice)
                     prefilled.set()
                     self._count_prompt(choice, output.cached_tokens)
-                if sequence.has_caught_up(output.outputs[0]):
-                    self._pass_on(choice, output.outputs[0])
+                if sequence.has_caught_up(output):
+                    self._pass_on(choice, output)
                 if choice not in self._open:
+                    return
+                if len(sequence.tokens) >= sequence.stretch.stop:
+                    sequence.end_turn()
                     return
                 if sequence.must_stop:
                     parts.meter.count_pause()
@@ -174,12 +193,13 @@ class ActiveRequest:
     def _sequence(self, choice: int) -> Sequence:
         if choice not in self._sequences:
             number, index = divmod(choice, len(self._request.seeds))
+            prompt = self._request.prompts[number]
             self._sequences[choice] = Sequence(
-                self._request.prompts[number],
+                prompt,
                 self._translations[number].params,
                 self._request.seeds[index],
+                plan_stretches(self._request, len(prompt), self._parts.arguments.max_prompt),
                 seeded="seed" not in self._parts.translator.unsupported,
-                max_prompt=self._parts.arguments.max_prompt,
             )
         return self._sequences[choice]
 
@@ -192,7 +212,7 @@ class ActiveRequest:
             self._cached.setdefault(number, cached)
             self._parts.listener(PromptTokens(len(sequence.prompt) - reused, cached, shared))
 
-    def _pass_on(self, choice: int, output: object) -> None:
+    def _pass_on(self, choice: int, output: Output) -> None:
         parts, sequence = self._parts, self._sequences[choice]
         translation = self._translations[choice // len(self._request.seeds)]
         name = parts.arguments.runtime.name
@@ -200,6 +220,15 @@ class ActiveRequest:
         sequence.tokens += delta.tokens
         if unknown := sum(token in parts.translator.unmasked for token in delta.tokens):
             parts.listener(UnknownTokens(unknown))
+        bounded = sequence.max_tokens < self._request.sampling.max_tokens
+        if bounded and delta.finish_reason == "length":
+            log.warning(
+                "A reply without max_tokens ended with finish_reason length after %d tokens. %s "
+                "cannot resume structured output, or without chunked prefill any reply that "
+                "outgrows the longest prompt. Set max_tokens to allow more.",
+                len(sequence.tokens),
+                name,
+            )
         if delta.tokens or delta.finish_reason:
             self._post(delta)
 

@@ -1,12 +1,12 @@
 """This module follows one choice through its turns in the executor.
 
-Upstream cannot pause a request. So a turn ends with an abort, and the next turn is a new upstream
-request, in one of two ways:
+A turn is one upstream request. It lasts until its stretch ends, or until it is aborted, since
+upstream cannot pause. The turn after a pause begins in one of two ways:
 
 - It *continues*, with the output so far added to its prompt. That is exact for a greedy choice.
-- It *replays* from the start, and the tokens that were sent already are checked and skipped. A
-  sampled choice needs that, because upstream's random numbers restart with each request. So does a
-  grammar, because upstream cannot begin in the middle of one.
+- It *replays* its stretch, and the tokens that were sent already are checked and skipped. A sampled
+  choice needs that, because upstream's random numbers restart with each request. So does a grammar,
+  because upstream cannot begin in the middle of one.
 """
 
 import logging
@@ -18,6 +18,8 @@ from typing import Any
 from engines.protocol import EngineError
 from engines.trtllm.pausing import NEVER
 from engines.trtllm.places import TURN
+from engines.trtllm.relay import Output
+from engines.trtllm.stretches import Stretches
 
 log = logging.getLogger("loraplex")
 
@@ -42,22 +44,37 @@ class _Turn:
 
 class Sequence:
     def __init__(
-        self, prompt: list[int], params: dict[str, Any], seed: int, *, seeded: bool, max_prompt: int
+        self,
+        prompt: list[int],
+        params: dict[str, Any],
+        seed: int,
+        stretches: Stretches,
+        *,
+        seeded: bool,
     ) -> None:
-        """`seeded` says whether upstream honours seeds. It takes prompts of up to `max_prompt`."""
+        """`seeded` says whether upstream honours seeds."""
         self.prompt = prompt
         self.tokens: list[int] = []
         """These are the tokens that have been sent."""
+        self.max_tokens = stretches.max_tokens
+        self.stretch = stretches.at(0)
+        """The present turn, or else the next one, generates these positions of the output."""
+        self._stretches = stretches
         self._params = params
-        # The seed is kept below 2**63, because one release stores it unsigned and the other signed.
-        self._seed = seed % 2**63
+        self._seed = seed % 2**63  # Upstream takes no negative seed.
         greedy = params["top_k"] == 1
-        fits = len(prompt) + params["max_tokens"] <= max_prompt
-        self._can_continue = fits and "guided_decoding" not in params
         self._can_replay = greedy or seeded
-        self._replays = not self._can_continue or (seeded and not greedy)
+        self._follows_seed = seeded and not greedy
         self._failed_replays = 0
         self._turn: _Turn | None = None
+
+    @property
+    def _can_continue(self) -> bool:
+        return self.stretch.stop <= self._stretches.resumable
+
+    @property
+    def _replays(self) -> bool:
+        return self._follows_seed or not self._can_continue
 
     @property
     def position(self) -> int:
@@ -75,35 +92,38 @@ class Sequence:
     def begin_turn(self) -> tuple[list[int], dict[str, Any]]:
         """Return the prompt and the parameters of the next upstream request."""
         sent = len(self.tokens)
-        self._turn = _Turn(time.monotonic(), sent, sent if self._replays else 0)
-        if self._replays or not sent:
-            return self.prompt, self._params | {"seed": self._seed}
+        start = self.stretch.start if self._replays else sent
+        self._turn = _Turn(time.monotonic(), sent, sent - start)
+        length = self.stretch.stop - start
+        # The first seed would repeat the random numbers of the first tokens.
+        seed = random.Random(f"{self._seed} {start}").getrandbits(63) if start else self._seed
         # The penalties stay right, because `prompt_ignore_length` covers only the true prompt.
-        return self.prompt + self.tokens, self._params | {
-            "max_tokens": self._params["max_tokens"] - sent,
-            "min_tokens": max(0, self._params["min_tokens"] - sent),
-            # The first seed would repeat the random numbers of the first tokens.
-            "seed": random.Random(f"{self._seed} {sent}").getrandbits(63),
+        return self.prompt + self.tokens[:start], self._params | {
+            "max_tokens": length,
+            "min_tokens": min(max(0, self._params["min_tokens"] - start), length),
+            "seed": seed,
         }
 
-    def has_caught_up(self, output: Any) -> bool:
+    def has_caught_up(self, output: Output) -> bool:
         """Check this turn's output so far against what was sent. Return whether it covers that."""
         turn = self._turn
         assert turn is not None
-        drawn = list(output.token_ids[turn.checked : turn.replays])
-        start, turn.checked = turn.checked, turn.checked + len(drawn)
+        drawn = output.token_ids[turn.checked : turn.replays]
+        start = turn.resumed - turn.replays + turn.checked
+        turn.checked += len(drawn)
         ended_early = bool(output.finish_reason) and turn.checked < turn.replays
-        turn.differs = ended_early or drawn != self.tokens[start : turn.checked]
+        turn.differs = ended_early or drawn != self.tokens[start : start + len(drawn)]
         return turn.checked == turn.replays and not turn.differs
 
     def end_turn(self) -> None:
         """Prepare an unfinished choice for its next turn, or raise if it cannot have one."""
         turn, self._turn = self._turn, None
         assert turn is not None
+        self.stretch = self._stretches.at(len(self.tokens))
         failed = turn.differs or turn.checked < turn.replays
         self._failed_replays = self._failed_replays + 1 if failed else 0
         if self._can_continue and (turn.differs or self._failed_replays == REPLAY_TRIES):
-            self._replays = False
+            self._follows_seed = False
             log.warning(
                 "A paused choice could not be replayed from its seed. It continues after its %d "
                 "tokens with other random numbers, so its seed will not reproduce it.",
@@ -126,12 +146,12 @@ class Sequence:
         repaid = len(self.tokens) - turn.resumed >= turn.replays
         if self._can_continue:
             if repaid:
-                return len(self.tokens) + 1
+                return self.position + 1
             return _LAST_RESORT if urgent else NEVER
         # Most structured answers are short enough to end within a turn.
         had_turn = time.monotonic() - turn.started >= TURN
         if self._can_replay and repaid and had_turn:
-            return _LAST_RESORT + len(self.tokens)
+            return _LAST_RESORT + self.position
         return NEVER
 
     def pause(self, *, urgent: bool) -> None:

@@ -4,6 +4,8 @@ The executor counts sequences, and reports them late. So requests are estimated 
 were in flight during this poll and the one before.
 """
 
+import math
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -18,12 +20,17 @@ class _Window:
     """This holds the number of choices of each request that was in flight during the window."""
     peak: int = 0
     """At most this many requests were in flight at once."""
+    since: float = math.inf
+    """None of them began before this time."""
 
 
 class Meter:
-    def __init__(self, max_sequences: int, max_tokens: int) -> None:
+    def __init__(self, max_sequences: int, max_tokens: int, *, overlap: bool = False) -> None:
+        """`overlap` says whether upstream runs its overlap scheduler."""
         self._max_sequences = max_sequences
         self._max_tokens = max_tokens
+        self._overlap = overlap
+        self._busy_since = -math.inf
         self._live: dict[object, int] = {}
         self._previous, self._current = _Window(), _Window()
         self._starved = False
@@ -40,6 +47,7 @@ class Meter:
         key = object()
         self._live[key] = self._current.choices[key] = choices
         self._current.peak = max(self._current.peak, len(self._live))
+        self._current.since = min(self._current.since, time.monotonic())
         try:
             yield
         finally:
@@ -53,7 +61,11 @@ class Meter:
         """Convert one poll's records. `held_by` lists what keeps requests from being submitted."""
         choices = self._previous.choices | self._current.choices
         peak = max(self._previous.peak, self._current.peak)
-        self._previous, self._current = self._current, _Window(dict(self._live), len(self._live))
+        if choices:
+            self._busy_since = min(self._previous.since, self._current.since)
+        self._previous, self._current = self._current, _Window()
+        if self._live:
+            self._current = _Window(dict(self._live), len(self._live), self._previous.since)
         total = sum(choices.values()) or 1
         steps = []
         for record in records:
@@ -68,12 +80,20 @@ class Meter:
                         requests=max(1, min(peak, sequences * len(choices) / total)),
                         sequences=sequences,
                         tokens=tokens,
-                        seconds=record["iterLatencyMS"] / 1000,
+                        seconds=self._seconds(record),
                         blocked=tuple(dict.fromkeys((*self._limit(record, sequences), *held_by))),
                         preempted=paused,
                     )
                 )
         return steps
+
+    def _seconds(self, record: Record) -> float:
+        # Only 1.3 reports the time of one loop. With overlap, a batch's latency spans two.
+        milliseconds: float | None = record.get("hostStepTimeMS")
+        if milliseconds is None:
+            milliseconds = record["iterLatencyMS"] / (2 if self._overlap else 1)
+        # Both figures include the time for which an idle executor waited for a request.
+        return min(milliseconds / 1000, time.monotonic() - self._busy_since)
 
     def _limit(self, record: Record, sequences: int) -> tuple[Limit, ...]:
         batch = record["inflightBatchingStats"]
