@@ -154,7 +154,9 @@ class TrtllmEngine:
         self.info = _info(
             config, arguments, translator, kv_tokens(await executor.read_stats(timeout=2))
         )
-        meter = Meter(arguments.max_num_seqs, arguments.max_num_tokens, overlap=_overlaps(arguments))
+        meter = Meter(
+            arguments.max_num_seqs, arguments.max_num_tokens, overlap=_overlaps(arguments)
+        )
         places = Places(arguments.max_num_seqs, self.info.kv_cache_tokens)
         self._parts = EngineParts(
             arguments, executor, translator, meter, places, self._store, listener

@@ -1,4 +1,5 @@
 import asyncio
+import time
 from statistics import mean
 
 from engines.protocol import PromptTokens, StepStats
@@ -15,6 +16,16 @@ async def test_concurrent_requests_share_steps(engine):
     steps = await engine.events(StepStats)
     assert mean(step.requests for step in steps) > 3
     assert all(step.requests == step.sequences and step.seconds > 0 for step in steps)
+
+
+async def test_steps_take_no_longer_than_the_request_that_they_serve(engine):
+    await engine.idle()
+    began = time.monotonic()
+    await engine.ask(max_tokens=30)
+    took = time.monotonic() - began
+    # The first step is left out, since an engine may not know when its idle time ended.
+    _, *steps = await engine.events(StepStats)
+    assert 0 < sum(step.seconds for step in steps) < 1.25 * took
 
 
 async def test_serial_requests_have_a_ratio_of_one_whatever_n(engine):
@@ -37,9 +48,12 @@ async def test_choices_share_the_work_on_their_prompt(engine):
 
 async def test_a_repeated_prompt_is_cached_unless_its_salt_differs(engine):
     prompt = fresh_prompt(11)
-    answers = [await engine.ask(prompt, cache_salt=salt) for salt in ("a", "a", "b")]
-    cold, warm, salted = (answer.summary.cached_tokens for answer in answers)
-    assert cold == salted == 0
+    # These are as long as the API allows, and differ only at the end.
+    first, other = "é" * 1023 + "a", "é" * 1023 + "b"
+    salts = (first, first, other, None)
+    answers = [await engine.ask(prompt, cache_salt=salt, max_tokens=1) for salt in salts]
+    cold, warm, salted, unsalted = (answer.summary.cached_tokens for answer in answers)
+    assert cold == salted == unsalted == 0
     assert 150 < warm <= 200
 
 

@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
+from engines.protocol import StepStats
 from tests.engines.contract.harness import PROMPT, Choice, running, until
 
 ENDLESS = 30_000
@@ -55,11 +56,14 @@ async def streaming(*generations):
 
 @pytest.fixture(scope="module")
 async def shared(kind, model, tmp_path_factory):
-    """An engine with four places for sequences, two for adapters, and a long context."""
+    """An engine with four places for sequences, two for adapters, and a long context.
+
+    Its KV cache holds fewer than four such contexts.
+    """
     folder = shutil.copytree(model, tmp_path_factory.mktemp("long") / "model")
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 1 << 15}))
-    limits = {"max_num_seqs": 4, "max_loras": 2, "kv_cache_memory": 256 << 20}
+    limits = {"max_num_seqs": 4, "max_loras": 2, "kv_cache_memory": 96 << 20}
     async with running(kind, folder, **limits) as harness:
         yield harness
 
@@ -90,6 +94,14 @@ async def test_a_cold_adapter_takes_only_one_place_from_long_streams(shared, ada
     assert min(waits) <= max(cold_wait / 2, 100), "both resident adapters were held up"
     for ref, stream in zip(residents, streams, strict=True):
         shared.check_greedy(oracle(ref), PROMPT, Choice(stream.choices[0]))
+
+
+async def test_streams_that_may_fill_the_context_run_together(shared):
+    assert shared.engine.info.kv_cache_tokens < 4 * ENDLESS
+    await shared.idle()
+    async with streaming(*(shared.submit(max_tokens=ENDLESS) for _ in range(4))) as streams:
+        await streams[-1].goes_on()
+    assert max(step.sequences for step in await shared.events(StepStats)) == 4
 
 
 async def test_a_small_request_starts_beside_a_huge_one(shared):

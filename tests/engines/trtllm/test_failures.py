@@ -2,8 +2,10 @@ import asyncio
 from types import SimpleNamespace
 
 import pytest
+import torch
+from transformers import AutoModelForCausalLM
 
-from engines.protocol import EngineError, InvalidRequestError
+from engines.protocol import EngineError, InvalidRequestError, StartupError
 from engines.trtllm import executor
 from tests.adapters.hung import no_descriptors
 from tests.engines.contract.harness import collect, running, until
@@ -31,6 +33,46 @@ async def test_a_dead_executor_fails_every_request(tiny_model, colours, words, m
             with pytest.raises(EngineError, match=words):
                 await work
     await until(lambda: worker.process.poll() is not None)
+
+
+@pytest.mark.parametrize("send", ["submit", "abort"])
+async def test_a_send_to_a_dead_worker_does_not_hold_up_the_loop(tiny_model, send):
+    async with running("1.2.1", tiny_model) as engine:
+        first, bystander = engine.submit(max_tokens=1000), engine.submit(max_tokens=1000)
+        await until(lambda: engine.engine.load.running == 2)
+        engine.llm.worker.process.kill()
+        engine.llm.worker.process.wait()
+        if send == "submit":
+            engine.submit()
+        else:
+            first.close()
+        with pytest.raises(EngineError, match="lost a worker process"):
+            await collect(bystander)
+
+
+async def test_a_shutdown_that_upstream_begins_does_not_hold_up_the_loop(tiny_model, monkeypatch):
+    monkeypatch.setattr(executor, "SHUTDOWN_SECONDS", 0.1)
+    async with running("1.2.1", tiny_model, stall_timeout=1) as engine:
+        worker = engine.llm.worker
+        generation = engine.submit(max_tokens=1000)
+        await until(lambda: engine.engine.load.running)
+        # The worker then never exits, and the next response makes upstream wait for it.
+        monkeypatch.setattr(worker.process.stdin, "close", lambda: None)
+        engine.llm.background_error = RuntimeError("another rank failed")
+        with pytest.raises(EngineError, match="made no progress"):
+            await collect(generation)
+        assert worker.stopping.is_set()
+    await until(lambda: worker.process.poll() is not None)
+
+
+async def test_a_worker_that_cannot_start_gives_its_reason(tiny_model, monkeypatch):
+    def without_memory(*_, **__):
+        raise torch.OutOfMemoryError("CUDA out of memory.\nTried to allocate 2 GiB")
+
+    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", without_memory)
+    with pytest.raises(StartupError, match=r"returned error: CUDA out of memory\. Tried to"):
+        async with running("1.2.1", tiny_model):
+            pass
 
 
 async def test_a_request_that_upstream_rejects_harms_no_other(tiny_model, version):

@@ -118,6 +118,15 @@ async def test_the_kv_cache_limits_places_and_is_freed_by_pausing(make_engine, c
     assert running(small) and sum(c.kv_tokens for c in huge if running([c])) in range(651, 751)
 
 
+async def test_a_claim_grows_in_its_place_while_there_is_kv_cache_for_it(make_engine):
+    engine = make_engine(2, kv_tokens=100)
+    [first], [second], waiting = (engine.ask(f"ta{n}", kv_tokens=40) for n in range(3))
+    assert engine.places.extend(first, 20) and not running(waiting)
+    assert not engine.places.extend(second, 1)
+    engine.places.release(second)
+    assert running(waiting) and not engine.places.extend(second, 0)
+
+
 @pytest.mark.parametrize("seed", range(5))
 async def test_everyone_gets_a_turn_among_endless_streams(make_engine, clock, seed):
     rng, engine = random.Random(seed), make_engine(6, kv_tokens=40)

@@ -6,15 +6,21 @@ from types import SimpleNamespace
 import pytest
 
 from engines.protocol import EngineError, Grammar, PromptTokens, StepStats
-from engines.trtllm import sequence
+from engines.trtllm import sequence, stretches
 from engines.trtllm.pausing import NEVER
 from engines.trtllm.sequence import REPLAY_TRIES, Sequence
+from engines.trtllm.stretches import Stretches
 from tests.engines.contract.harness import PROMPT, running
 from tests.engines.trtllm.standin import VERSIONS
 from tests.support.oracle import Oracle
 
 SAMPLED = {"top_k": 0, "max_tokens": 100, "min_tokens": 0}
 GUIDED = SAMPLED | {"guided_decoding": {}}
+
+
+def make_choice(params, *, seeded=True):
+    plan = Stretches(params["max_tokens"], resumable=0 if "guided_decoding" in params else 1000)
+    return Sequence(PROMPT, params, 5, plan, seeded=seeded)
 
 
 @pytest.fixture(scope="module", params=VERSIONS)
@@ -64,6 +70,15 @@ async def test_pauses_change_nothing_in_the_answer(engine, colours, pausing, sam
         assert (got.tokens, got.finish_reason) == (expected.tokens, expected.finish_reason)
         logprobs = [entry.logprob for entry in expected.logprobs]
         assert [entry.logprob for entry in got.logprobs] == pytest.approx(logprobs, abs=1e-4)
+
+
+async def test_pauses_keep_a_seeds_tokens_in_every_stretch(engine, pausing, monkeypatch, caplog):
+    monkeypatch.setattr(stretches, "STRETCH", 6)
+    request = {"temperature": 1.0, "frequency_penalty": 0.5, "max_tokens": 16}
+    alone = await engine.ask(**request)
+    turns = pausing()
+    assert (await engine.ask(**request)).tokens == alone.tokens
+    assert len(turns) > 3 and "could not be replayed" not in caplog.text
 
 
 async def test_pauses_are_reported_and_the_prompt_is_counted_once(engine, pausing):
@@ -118,7 +133,7 @@ async def test_a_grammar_whose_replays_differ_fails_alone(engine, pausing, unfai
 
 
 def after_a_pause(params, *, seeded=True):
-    choice = Sequence(PROMPT, params, 5, seeded=seeded, max_prompt=1000)
+    choice = make_choice(params, seeded=seeded)
     choice.begin_turn()
     choice.tokens += [1, 2, 3]
     choice.end_turn()
@@ -139,10 +154,21 @@ def test_a_replay_is_interrupted_only_for_a_newcomer_and_not_for_ever():
     assert (prompt, params["max_tokens"]) == ([*PROMPT, 1, 2, 3], 97) and params["seed"] != 5
 
 
+def test_a_pause_replays_only_its_own_stretch(monkeypatch):
+    monkeypatch.setattr(stretches, "STRETCH", 2)
+    prompt, params = after_a_pause(SAMPLED).begin_turn()
+    assert (prompt, params["max_tokens"]) == ([*PROMPT, 1, 2], 2)
+
+
+async def test_two_places_do_not_hide_that_a_build_ignores_seeds(tiny_model):
+    async with running("1.3.0rc26", tiny_model, max_num_seqs=2) as engine:
+        assert "seed" in engine.engine.info.unsupported
+
+
 def test_a_build_that_ignores_seeds_never_replays_a_sampled_choice(monkeypatch):
     monkeypatch.setattr(sequence, "TURN", 0)
     assert after_a_pause(SAMPLED, seeded=False).begin_turn()[0] == [*PROMPT, 1, 2, 3]
-    guided = Sequence(PROMPT, GUIDED, 5, seeded=False, max_prompt=1000)
+    guided = make_choice(GUIDED, seeded=False)
     guided.begin_turn()
     assert guided.pause_cost(urgent=True) == NEVER
 
@@ -151,7 +177,7 @@ def test_greedy_choices_are_paused_first_and_grammars_last(monkeypatch):
     monkeypatch.setattr(sequence, "TURN", 0)
     costs = []
     for params in (SAMPLED | {"top_k": 1}, SAMPLED, GUIDED):
-        choice = Sequence(PROMPT, params, 5, seeded=True, max_prompt=1000)
+        choice = make_choice(params)
         choice.begin_turn()
         costs.append(choice.pause_cost(urgent=True))
     assert costs[0] < costs[1] < costs[2] < NEVER
