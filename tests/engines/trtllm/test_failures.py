@@ -36,16 +36,20 @@ async def test_a_dead_executor_fails_every_request(tiny_model, colours, words, m
 
 
 @pytest.mark.parametrize("send", ["submit", "abort"])
-async def test_a_send_to_a_dead_worker_does_not_hold_up_the_loop(tiny_model, send):
+async def test_a_send_to_a_dead_worker_does_not_hold_up_the_loop(tiny_model, send, monkeypatch):
     async with running("1.2.1", tiny_model) as engine:
         first, bystander = engine.submit(max_tokens=1000), engine.submit(max_tokens=1000)
         await until(lambda: engine.engine.load.running == 2)
-        engine.llm.worker.process.kill()
-        engine.llm.worker.process.wait()
-        if send == "submit":
-            engine.submit()
-        else:
-            first.close()
+        with monkeypatch.context() as patch:
+            # The send comes before the watchdog has seen the death.
+            patch.setattr(executor, "_is_alive", lambda _: True)
+            engine.llm.worker.process.kill()
+            await until(lambda: engine.llm.worker.process.poll() is not None)
+            if send == "submit":
+                engine.submit()
+            else:
+                first.close()
+            await until(lambda: engine.llm.send_is_blocked)
         with pytest.raises(EngineError, match="lost a worker process"):
             await collect(bystander)
 

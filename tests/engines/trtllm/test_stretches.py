@@ -124,6 +124,14 @@ async def test_structured_output_is_bounded_only_without_max_tokens_and_says_so(
     assert [params.max_tokens for _, params, _ in submitted] == [12, 10]
 
 
+async def test_a_prebuilt_engine_goes_on_past_its_longest_prompt(prebuilt, stretch):
+    prompt = list(range(100, 210))  # The engine takes prompts of up to 128 tokens.
+    async with running("1.2.1", prebuilt) as engine:
+        whole = await engine.ask(prompt, max_tokens=30)
+        stretch(8)
+        assert (await engine.ask(prompt, max_tokens=30)).tokens == whole.tokens
+
+
 def test_a_chat_may_use_the_whole_context_and_reserves_one_stretch_of_it():
     plan = plan_stretches(chat(1 << 17), len(PROMPT), max_prompt=1 << 17)
     assert plan.max_tokens == (1 << 17) - len(PROMPT)

@@ -32,6 +32,7 @@ class LLM:
             # The worker's reason is only the cause of a fixed message (executor/proxy.py).
             raise RuntimeError("Executor worker returned error") from error
         self.background_error = None
+        self.send_is_blocked = False
         self._outputs = []
         instances.append(self)
 
@@ -76,6 +77,7 @@ class LLM:
     def _await_peer(self):
         """A send on the ZeroMQ PAIR socket to a dead worker never returns (executor/ipc.py)."""
         if self.worker.process.poll() is not None:
+            self.send_is_blocked = True
             threading.Event().wait()
 
     def _raise_background_error(self):
