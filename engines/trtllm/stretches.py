@@ -2,8 +2,8 @@
 
 Upstream reserves KV cache up to a request's last possible token, so a few chats that may use the
 whole context would fill it. A stretch reserves little. Its prompt includes the output so far, whose
-KV upstream reuses. Stretches begin at fixed positions, so that neither the load nor `max_tokens`
-changes what a seed draws.
+KV upstream reuses. Stretches begin at fixed positions, so that the load does not change what a
+seed draws.
 """
 
 from dataclasses import dataclass
@@ -21,9 +21,13 @@ class Stretches:
     max_tokens: int
     resumable: int
     """An upstream request can begin after at most this many tokens of the output."""
+    divided: bool = True
+    """If this is false, the whole output is one stretch."""
 
     def at(self, position: int) -> range:
         """Return the positions of the stretch that has this position of the output."""
+        if not self.divided:
+            return range(self.max_tokens)
         start = min(position, self.resumable) // STRETCH * STRETCH
         is_last = start + STRETCH > self.resumable
         return range(start, self.max_tokens if is_last else min(start + STRETCH, self.max_tokens))
@@ -38,4 +42,7 @@ def plan_stretches(request: Request, prompt_length: int, max_prompt: int) -> Str
     if request.open_ended:
         bound = resumable // STRETCH * STRETCH + LAST_STRETCH
         max_tokens = min(max_tokens, max(bound, sampling.min_tokens))
-    return Stretches(max_tokens, resumable)
+    # Each stretch has other random numbers. Seeds were released as drawing a reply in one piece, so
+    # a sampled reply is divided only if it would otherwise reserve the whole context.
+    divided = request.open_ended or sampling.temperature == 0
+    return Stretches(max_tokens, resumable, divided)

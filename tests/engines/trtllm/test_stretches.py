@@ -105,9 +105,16 @@ async def test_a_seed_gives_the_same_answer_and_each_stretch_new_random_numbers(
     # The tokens are so nearly equally likely that equal random numbers would draw equal ranks.
     biases = {5: 90.0, 6: 60.0, 7: 30.0}
     dice = {"temperature": 1e4, "allowed_token_ids": tuple(biases), "logit_bias": biases}
-    long, short = await asyncio.gather(*(engine.ask(max_tokens=n, **dice) for n in (16, 10)))
+    chats = [engine.engine.generate(chat(len(PROMPT) + room, **dice)) for room in (16, 10)]
+    long, short = await asyncio.gather(*map(collect, chats))
     assert short.tokens == long.tokens[:10]
     assert len({tuple(long.tokens[start : start + 4]) for start in range(0, 16, 4)}) == 4
+
+
+async def test_a_sampled_reply_with_max_tokens_keeps_its_seeds_tokens(engine, stretch):
+    whole = await engine.ask(max_tokens=12, temperature=1.0)
+    stretch(4)
+    assert (await engine.ask(max_tokens=12, temperature=1.0)).tokens == whole.tokens
 
 
 async def test_structured_output_is_bounded_only_without_max_tokens_and_says_so(
@@ -148,6 +155,6 @@ def test_a_chat_may_use_the_whole_context_and_reserves_one_stretch_of_it():
     ],
 )
 def test_without_chunked_prefill_the_last_stretch_begins_within_the_longest_prompt(options, end):
-    plan = plan_stretches(chat(1 << 17, **options), len(PROMPT), max_prompt=2 * STRETCH)
+    plan = plan_stretches(chat(1 << 17, temperature=0, **options), len(PROMPT), max_prompt=2 * STRETCH)
     assert plan.at(0) == range(STRETCH)
     assert plan.at(STRETCH) == plan.at(end - 1) == range(STRETCH, end)
