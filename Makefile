@@ -2,8 +2,9 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+CHECK_PYTHON := $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
 
-.PHONY: serve test test-all lint
+.PHONY: serve test test-all lint check-trtllm
 
 serve: .venv/serve.stamp
 	$(BIN)/loraplex serve $(MODEL) --adapters examples/adapters $(FLAGS)
@@ -27,8 +28,20 @@ lint: .venv/dev.stamp
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# This runs in PYTHON, which must be the one that has TensorRT-LLM, and installs nothing there.
+# STANDIN=1.2.1 runs against the tests' stand-in instead, in .venv. A MODEL that is given is for bench.
+CHECK := -m tests.engines.trtllm.check $(if $(filter file,$(origin MODEL)),,--model '$(MODEL)')
+ifdef STANDIN
+check-trtllm: .venv/dev.stamp
+	@$(BIN)/python $(CHECK) --standin $(STANDIN) $(FLAGS)
+else
+check-trtllm:
+	@$(CHECK_PYTHON)
+	@$(PYTHON) $(CHECK) $(FLAGS)
+endif
+
 $(BIN)/pip:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
+	@$(CHECK_PYTHON)
 	$(PYTHON) -m venv .venv
 
 .venv/serve.stamp: pyproject.toml constraints.txt | $(BIN)/pip
