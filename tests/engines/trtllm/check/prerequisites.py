@@ -1,7 +1,8 @@
 """What TensorRT-LLM's install guide asks for, and what the check itself needs.
 
-The guide is docs/source/installation/installation-guide.md upstream, and linux.md in 1.2. Each probe
-is a process of its own, since a broken MPI can hang or abort an import (TensorRT-LLM#2405, #2286).
+The guide is upstream's docs/source/installation/installation-guide.md, and linux.md in 1.2.
+Imports are tried in a process of their own, since a broken MPI can hang one (TensorRT-LLM#2405) or
+abort it (TensorRT-LLM#2286).
 """
 
 import os

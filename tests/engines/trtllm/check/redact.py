@@ -16,6 +16,7 @@ PATTERNS = {
     r"(?i)((?:[_-]key|[_-]token|secret|password)['\"]?\s?[=:]\s?)[^\s,]+": r"\1<secret>",
     r"\bhost=[^\s,]+": "host=<host>",
     r"(?<![\w.=])\d{1,3}(\.\d{1,3}){3}\b": "<address>",
+    r"/(home|Users)/[^\s/'\":]+": "/home/<user>",
     # Of a path only the last part stays.
     r"(?<![\w.>])(/[^\s/'\":]+)+/(?=[^\s/])": ".../",
 }

@@ -1,4 +1,4 @@
-"""When an MPI worker dies, requests fail and the server exits, instead of either of them hanging."""
+"""When an MPI worker dies, requests fail and the server exits. Neither hangs."""
 
 import time
 from contextlib import suppress
