@@ -10,7 +10,7 @@ from tests.engines.trtllm.check.redact import redact
 WIDTH = 100
 LIBRARIES = ("tensorrt_llm", "torch", "transformers", "peft", "llguidance", "fastapi", "numpy")
 MOST_DETAILS = 4
-MOST_CHARACTERS = 400
+MOST_CHARACTERS = 560
 OFFER = (
     "Without the package or a GPU, make check-trtllm STANDIN=1.2.1 runs the steps against the "
     "tests' stand-in."

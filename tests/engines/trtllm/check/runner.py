@@ -60,7 +60,8 @@ def _run_step(name, path, variables, log, seconds):
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         results = Path(scratch, "results.xml")
         command = [*PYTEST, path, f"--junitxml={results}", f"--basetemp={scratch}/files"]
-        status = process.run([*command, f"--timeout={seconds}"], variables, log, seconds)
+        command.append(f"--timeout={seconds / 2}")  # One hung test leaves time for the others.
+        status = process.run(command, variables, log, seconds)
         cases = ElementTree.parse(results).findall(".//testcase[@name]") if results.exists() else []
     faults = [
         f"{case.get('name')}: {fault.get('message')}"

@@ -52,7 +52,8 @@ def test_a_bare_python_is_told_all_that_it_lacks(tmp_path):
     assert done.stdout == (tmp_path / "report.txt").read_text()
     for name in ("TensorRT-LLM", "CUDA Toolkit", "torch's build", "GPU", "Libraries"):
         assert f"MISSING    {name}" in done.stdout
-    assert "pytest-asyncio" in done.stdout and "STANDIN=1.2.1" in done.stdout
+    assert all(library in done.stdout for library in libraries.needed())
+    assert "STANDIN=1.2.1" in done.stdout
 
 
 def test_the_mpi_must_be_open_mpi(program):

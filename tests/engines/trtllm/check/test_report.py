@@ -29,7 +29,7 @@ def test_the_page_has_versions_and_names_what_did_not_pass():
 def test_a_step_with_many_long_failures_stays_short():
     text = page(Outcome("contract", "FAILED", "", ("first " + "word " * 9999 + "last",) * 50))
     assert "first" in text and "last" in text and "46 more" in text
-    assert len(text.splitlines()) < 45 and max(map(len, text.splitlines())) <= report.WIDTH
+    assert len(text.splitlines()) < 50 and max(map(len, text.splitlines())) <= report.WIDTH
 
 
 @pytest.mark.parametrize(

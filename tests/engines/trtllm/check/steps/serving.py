@@ -1,7 +1,9 @@
 """The steps' model, their server, and ways to ask it."""
 
+import math
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 
 import torch
 
@@ -25,10 +27,17 @@ def make_checkpoint(folder, dtype):
     return folder
 
 
+@contextmanager
 def serve(model, *flags, engine="trtllm", sizes=SMALL):
-    """Return a server that is ready. The first start on a GPU can compile kernels for minutes."""
+    """A first start can download or compile for long, so only the step's deadline bounds it."""
     flags = ("--engine", engine, "--device", "auto", "--dtype", "auto", *sizes, *flags)
-    return Server(model, *flags, fresh=True).wait_ready(timeout=1200)
+    server = Server(model, *flags, fresh=True)
+    try:
+        yield server.wait_ready(timeout=math.inf)
+    finally:
+        with suppress(FileNotFoundError):  # A failed start has put the log in its error.
+            print(server.log)
+        server.stop()
 
 
 def complete(server, name="base", max_tokens=16, **fields):
