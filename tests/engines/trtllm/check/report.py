@@ -10,7 +10,8 @@ from tests.engines.trtllm.check.redact import redact
 WIDTH = 100
 LIBRARIES = ("tensorrt_llm", "torch", "transformers", "peft", "llguidance", "fastapi", "numpy")
 MOST_DETAILS = 4
-MOST_CHARACTERS = 560
+SUMMARY_CHARACTERS = 1000
+DETAIL_CHARACTERS = 400
 OFFER = (
     "Without the package or a GPU, make check-trtllm STANDIN=1.2.1 runs the steps against the "
     "tests' stand-in."
@@ -48,18 +49,19 @@ def _versions():
 
 def _row(outcome):
     head = f"  {outcome.status:<11}{outcome.name:<15}"
-    lines = _wrap(_brief(outcome.summary), head, " " * len(head)) or [head.rstrip()]
+    summary = _brief(outcome.summary, SUMMARY_CHARACTERS)
+    lines = _wrap(summary, head, " " * len(head)) or [head.rstrip()]
     for detail in outcome.details[:MOST_DETAILS]:
-        lines += _wrap(_brief(detail), " " * 13 + "- ", " " * 15)
+        lines += _wrap(_brief(detail, DETAIL_CHARACTERS), " " * 13 + "- ", " " * 15)
     if (more := len(outcome.details) - MOST_DETAILS) > 0:
         lines.append(" " * 13 + f"- and {more} more in the step's log")
     return lines
 
 
-def _brief(text):
+def _brief(text, most):
     """Both ends stay, since an assertion begins with its reason and a log ends with it."""
-    text, half = " ".join(redact(text).split()), MOST_CHARACTERS // 2
-    return text if len(text) <= MOST_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"
+    text, half = " ".join(redact(text).split()), most // 2
+    return text if len(text) <= most else f"{text[:half]} [...] {text[-half:]}"
 
 
 def _wrap(text, first="", others=""):

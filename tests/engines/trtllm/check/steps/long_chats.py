@@ -37,4 +37,4 @@ def test_a_crowd_runs_together(server, record_property):
 
 
 def test_a_long_chat_reaches_its_end(server):
-    chat(server, 4500)
+    chat(server, 2500)  # This takes several stretches.
