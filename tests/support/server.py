@@ -62,7 +62,8 @@ class Server:
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
         words = ["serve", model, "--port", self.port]
-        words += ["--served-model-name", "base", "--device", "cpu", "--dtype", "float32"]
+        dtype = "float16" if "trtllm" in flags else "float32"  # Its LoRA kernel needs 16 bits.
+        words += ["--served-model-name", "base", "--device", "cpu", "--dtype", dtype]
         variables = os.environ | {"OMP_NUM_THREADS": "1"} | (env or {})
         words += switched_flags(flags, variables)
         words += ["--drain-delay", 0, *(["--api-key", api_key] if api_key else []), *flags]
