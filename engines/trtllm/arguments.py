@@ -6,6 +6,7 @@ from typing import Any
 
 from engines.protocol import EngineConfig, StartupError
 from engines.trtllm.capacity import Capacity, choose_capacity, why_no_adapters
+from engines.trtllm.dtype import checkpoint_in, choose_dtype
 from engines.trtllm.grammar import GrammarChecker
 from engines.trtllm.model import Model, read_model
 from engines.trtllm.options import EngineOptions
@@ -41,15 +42,20 @@ def check_model(config: EngineConfig, runtime: Runtime) -> None:
     _check(config, model, runtime)
     _max_model_len(config, model)
     _has_fp8_kv_cache(config, model, options)
-    why_no_adapters(model, runtime, options)
+    no_adapters = why_no_adapters(model, runtime, options)
+    choose_dtype(config, model, runtime, options, adapters=no_adapters is None)
 
 
-def make_arguments(config: EngineConfig, runtime: Runtime) -> LlmArguments:
-    """Read the model's config and settle the constructor's arguments. This call blocks."""
+def make_arguments(config: EngineConfig, runtime: Runtime, scratch: Path) -> LlmArguments:
+    """Read the model's config and settle the constructor's arguments. This call blocks.
+
+    The arguments may name files in `scratch`, so the caller must keep it while the model runs.
+    """
     model, options = read_model(Path(config.model)), EngineOptions(config.options)
     _check(config, model, runtime)
     gpus = model.gpus or config.tensor_parallel_size * config.pipeline_parallel_size
-    dtype = model.dtype if config.dtype == "auto" else config.dtype
+    no_adapters = why_no_adapters(model, runtime, options)
+    dtype = choose_dtype(config, model, runtime, options, adapters=no_adapters is None)
     device, gpu_bytes = _gpu()
     build = model.build or {}
     length = _max_model_len(config, model)
@@ -65,7 +71,7 @@ def make_arguments(config: EngineConfig, runtime: Runtime) -> LlmArguments:
             "prompts into whole KV blocks."
         )
     kwargs: dict[str, Any] = {
-        "model": config.model,
+        "model": str(checkpoint_in(dtype, model, scratch)),
         "trust_remote_code": config.trust_remote_code,
         "tensor_parallel_size": config.tensor_parallel_size,
         "pipeline_parallel_size": config.pipeline_parallel_size,
@@ -80,7 +86,7 @@ def make_arguments(config: EngineConfig, runtime: Runtime) -> LlmArguments:
         for name in runtime.release.pytorch_arguments:
             options.forbid(name, f"{runtime.name} would then give wrong answers")
         kwargs |= runtime.release.pytorch_arguments
-        kwargs |= {"dtype": config.dtype, "max_seq_len": length, "enable_iter_perf_stats": True}
+        kwargs |= {"max_seq_len": length, "enable_iter_perf_stats": True}
         if config.kv_cache_dtype == "fp8":
             kwargs["kv_cache_config.dtype"] = "fp8"
         if grammar_checker.is_usable():
@@ -102,7 +108,7 @@ def make_arguments(config: EngineConfig, runtime: Runtime) -> LlmArguments:
         kwargs["kv_cache_config.max_tokens"] = config.kv_cache_memory // kv_token_bytes
 
     capacity = None
-    if (no_adapters := why_no_adapters(model, runtime, options)) is None:
+    if no_adapters is None:
         capacity = choose_capacity(
             config, model, runtime, options, dtype=dtype, gpus=gpus, gpu_bytes=gpu_bytes
         )
@@ -162,8 +168,6 @@ def _check(config: EngineConfig, model: Model, runtime: Runtime) -> None:
             f"{runtime.name} no longer runs prebuilt engines. Serve the Hugging Face checkpoint, "
             "or use TensorRT-LLM 1.2."
         )
-    if model.build is not None and config.dtype not in ("auto", model.dtype):
-        raise StartupError(f"This engine was built in {model.dtype}. Leave --dtype out.")
 
 
 def _max_model_len(config: EngineConfig, model: Model) -> int:

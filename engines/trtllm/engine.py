@@ -130,7 +130,8 @@ class TrtllmEngine:
         config, listener = self._config, self._listener
         listener(Progress("Importing TensorRT-LLM"))
         runtime = await off_loop(import_runtime)
-        arguments = await off_loop(lambda: make_arguments(config, runtime))
+        self._folder = folder = Path(tempfile.mkdtemp(prefix="loraplex-adapters-"))
+        arguments = await off_loop(lambda: make_arguments(config, runtime, folder))
         listener(Progress(f"Loading the model into {runtime.name}"))
         self._executor = executor = Executor(arguments, config.stall_timeout, self._on_failure)
         await executor.start()
@@ -140,7 +141,6 @@ class TrtllmEngine:
         if arguments.capacity is None:
             listener(Progress(f"Serving the base model only. {arguments.no_adapters}"))
         else:
-            self._folder = Path(tempfile.mkdtemp(prefix="loraplex-adapters-"))
             capacity = await probes.without_skipped(executor, arguments.capacity, self._folder)
             if skipped := ", ".join(sorted(arguments.capacity.projections - capacity.projections)):
                 listener(Progress(f"{runtime.name} skips {skipped}: such adapters are refused"))

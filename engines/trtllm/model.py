@@ -57,7 +57,7 @@ def _read_checkpoint(folder: Path, config: dict[str, Any]) -> Model:
     return Model(
         folder=folder,
         family=family,
-        dtype=config.get("dtype") or config.get("torch_dtype") or "float16",
+        dtype=config.get("dtype") or config.get("torch_dtype") or "float32",
         vocab_size=config["vocab_size"],
         context=config.get("max_position_embeddings"),
         stretchable="factor" in rope,

@@ -37,9 +37,13 @@ ADAPTERS = {
 
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
-    """Tiny, but with a head size that TensorRT-LLM's attention kernels take."""
-    sizes = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64}
-    return make_model(tmp_path_factory.mktemp("contract-model"), **sizes)
+    """Tiny, but of a type and a shape on which every release of TensorRT-LLM serves adapters.
+
+    Its kernels need 16 bits and heads of 64, and on 1.2 the heads must add up to the hidden size.
+    """
+    sizes = {"hidden_size": 256, "intermediate_size": 384, "head_dim": 64}
+    folder = tmp_path_factory.mktemp("contract-model")
+    return make_model(folder, dtype="float16", initializer_range=0.05, **sizes)
 
 
 @pytest.fixture(scope="session")

@@ -19,6 +19,10 @@ from tests.engines.trtllm import standin
 
 EOS = 2
 PROMPT = list(range(40, 52))
+TOLERANCES = {"native": 1e-3, "installed": 0.05}
+"""The native engine computes in float32, as the oracle does, and the real package in float16."""
+STANDIN_TOLERANCE = 5e-3
+"""The stand-in computes in float32, from adapters that have been rounded to float16."""
 
 
 @dataclass
@@ -116,15 +120,15 @@ async def running(kind, model, **config):
     else:
         from engines.trtllm.engine import TrtllmEngine as Engine
 
-    real, events = kind == "installed", []
-    defaults = {"eos_token_ids": (EOS,), "dtype": "float16" if real else "float32"}
+    events = []
+    defaults = {"eos_token_ids": (EOS,), "dtype": "float32" if kind == "native" else "float16"}
     engine = Engine(EngineConfig(model=str(model), **defaults | config), events.append)
     try:
         with (
             nullcontext() if kind in ("native", "installed") else standin.installed(kind) as package
         ):
             await engine.start()
-        yield Harness(engine, events, 0.05 if real else 1e-3, package)
+        yield Harness(engine, events, TOLERANCES.get(kind, STANDIN_TOLERANCE), package)
     finally:
         await engine.close()
 

@@ -32,7 +32,7 @@ def prebuilt(tiny_model, tmp_path_factory):
         "version": "1.2.1",
         "pretrained_config": {
             "architecture": "LlamaForCausalLM",
-            "dtype": "float32",
+            "dtype": "float16",
             "head_size": TINY["head_dim"],
             "mapping": {"world_size": 1},
             **{name: TINY[name] for name in (*sizes, *heads)},

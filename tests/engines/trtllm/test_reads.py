@@ -115,7 +115,7 @@ async def test_running_out_of_descriptors_is_not_the_adapters_fault(
     ("option", "value"),
     [
         ("lora_config.max_lora_rank", 16),
-        ("loraplex.adapter_folder_bytes", 100_000),
+        ("loraplex.adapter_folder_bytes", 50_000),
         ("loraplex.adapter_leak_bytes", 100_000),
     ],
 )

@@ -7,11 +7,17 @@ import pytest
 
 from tests.engines.contract.harness import PROMPT
 from tests.engines.trtllm import standin
-from tests.support.models import make_adapter
+from tests.support.models import make_adapter, make_model
 from tests.support.oracle import Oracle
 
 LORA = {"lora_target_modules": ["attn_q", "attn_k", "attn_v"], "max_cpu_loras": 4}
 QKV = ["q_proj", "k_proj", "v_proj"]
+
+
+@pytest.fixture(scope="module")
+def tiny_model(tmp_path_factory):
+    """Upstream applies adapters only to a checkpoint of 16 bits."""
+    return make_model(tmp_path_factory.mktemp("half"), dtype="float16")
 
 
 @asynccontextmanager

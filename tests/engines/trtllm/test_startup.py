@@ -54,7 +54,7 @@ async def test_another_release_is_refused(tiny_model, other):
         ({"max_num_batched_tokens": 16}, "--max-num-batched-tokens must be at least 32"),
         ({"adapter_memory": 1000}, "--adapter-memory must hold one adapter"),
         ({"adapter_memory": 9 << 20, "adapter_host_memory": 1 << 20}, "at least --adapter-memory"),
-        ({"kv_cache_memory": 64 << 10, "max_model_len": 512}, "KV cache holds 128 tokens"),
+        ({"kv_cache_memory": 32 << 10, "max_model_len": 512}, "KV cache holds 128 tokens"),
         ({"options": {"max_batch_size": 4}}, "use --max-num-seqs"),
         ({"options": {"lora_config": {"max_loras": 4}}}, "use --adapter-memory"),
         ({"options": {"lora_config.max_lora_rank": "big"}}, "takes a positive integer"),
@@ -87,17 +87,17 @@ async def test_flags_and_options_reach_the_constructor(tiny_model):
     assert (args.tensor_parallel_size, args.pipeline_parallel_size, args.max_seq_len) == (2, 2, 300)
     assert (args.kv_cache_config.dtype, args.cuda_graph_config) == ("fp8", {"max_batch_size": 8})
     assert args.kv_cache_config.free_gpu_memory_fraction == 0.9
-    slot = 16 * 2 * 7 * (64 + 160) * 4 // 4  # rank, layers, modules, the widest one, bytes, GPUs
+    slot = 16 * 2 * 7 * (64 + 160) * 2 // 4  # rank, layers, modules, the widest one, bytes, GPUs
     assert args.lora_config.max_loras == (1 << 20) // slot
     assert args.lora_config.max_cpu_loras == (3 << 20) // slot
     assert (info.name, info.adapter_bytes) == ("TensorRT-LLM 1.3.0", (1 << 20) // slot * slot)
 
 
-async def test_a_quantised_checkpoint_is_handed_over_as_it_is(tiny_model, tmp_path):
-    folder = shutil.copytree(tiny_model, tmp_path / "fp8")
+async def test_a_quantised_checkpoint_is_handed_over_as_it_is(tmp_path):
+    folder = make_model(tmp_path, dtype="bfloat16")
     (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
     async with running("1.2.1", folder, dtype="auto") as engine:
-        assert (engine.llm.args.model, engine.llm.args.dtype) == (str(folder), "auto")
+        assert engine.llm.args.model == str(folder)
         assert (engine.engine.info.quantization, engine.engine.info.kv_cache_dtype) == (
             "FP8",
             "auto",
@@ -122,7 +122,7 @@ async def test_it_says_why_it_is_not_deterministic(tiny_model, deterministic):
 
 
 async def test_the_context_shrinks_to_a_small_kv_cache(tiny_model, version):
-    async with running(version, tiny_model, kv_cache_memory=64 << 10) as engine:
+    async with running(version, tiny_model, kv_cache_memory=32 << 10) as engine:
         assert engine.engine.info.max_model_len == engine.engine.info.kv_cache_tokens == 128
         with pytest.raises(InvalidRequestError, match="cut the completion short"):
             await engine.ask(list(range(3, 123)), max_tokens=20)

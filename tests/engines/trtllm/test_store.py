@@ -16,9 +16,9 @@ from tests.engines.contract.harness import PROMPT, collect, running, until
 from tests.support.models import make_adapter
 from tests.support.oracle import Oracle
 
-RANK_8 = 8 * 2 * (128 + 96 + 96 + 128 + 3 * 224) * 4
+RANK_8 = 8 * 2 * (128 + 96 + 96 + 128 + 3 * 224) * 2
 """The bytes of a normalised copy of red or green."""
-SLOT = 24 * 2 * 7 * 224 * 4
+SLOT = 24 * 2 * 7 * 224 * 2
 ONE_SLOT = {"adapter_memory": SLOT, "adapter_host_memory": SLOT}
 RANK_24 = {"lora_config.max_lora_rank": 24}
 
@@ -28,7 +28,7 @@ def copies(tmp_path, monkeypatch):
     """Lists the normalised copies on disk."""
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     folders = lambda: tmp_path.glob("loraplex-adapters-*/*")  # noqa: E731
-    return lambda: {path.name for path in folders() if not path.name.startswith("probe")}
+    return lambda: {path.name for path in folders() if not path.name.startswith(("probe", "model"))}
 
 
 def content_hash(engine, ref):

@@ -14,7 +14,8 @@ if not OLD:
 class LLM(llmapi.LLM):
     def _parse(self, keywords):
         args = SharedArguments(**keywords)
-        build = json.loads(Path(args.model, "config.json").read_text())["build_config"]
+        config = json.loads(Path(args.model, "config.json").read_text())
+        build, args.dtype = config["build_config"], config["pretrained_config"]["dtype"]
         if args.lora_config and not (args.enable_lora and build["plugin_config"]["lora_plugin"]):
             raise ValueError("LoRA needs enable_lora and an engine built with lora_plugin")
         args.model = Path(args.model, "rank0.engine").read_text()

@@ -66,6 +66,8 @@ class PytorchArguments(SharedArguments):
     disable_overlap_scheduler: bool = False
     enable_iter_perf_stats: bool = False
     stream_interval: int = 1
+    if not OLD:  # _torch/model_config.py
+        model_kwargs: dict = {}
 
 
 @dataclass(slots=True, kw_only=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
 from safetensors.torch import load_file
+from tensorrt_llm.arguments import PytorchArguments
 
 MODULES = {
     "q_proj": "attn_q",
@@ -20,9 +21,19 @@ MODULES = {
 _KEY = re.compile(r"base_model\.model\.(model\.layers\.(\d+)\.\w+\.(\w+))\.lora_(A|B|magnitude).*")
 
 
+def model_dtype(args):
+    """The `dtype` argument never reaches the loader (_torch/model_config.py)."""
+    if not isinstance(args, PytorchArguments):
+        return args.dtype
+    config = json.loads(Path(args.model, "config.json").read_text())
+    config |= getattr(args, "model_kwargs", {})
+    return config.get("dtype") or config["torch_dtype"]
+
+
 class Lora:
-    def __init__(self, folder, base, targets):
-        self.path = folder
+    def __init__(self, folder, base, args):
+        self.path, self.dtype = folder, model_dtype(args)
+        targets = args.lora_config.lora_target_modules
         config = json.loads(Path(folder, "adapter_config.json").read_text())
         weights, ranks, self._layers = {}, {}, {}
         for key, tensor in load_file(Path(folder, "adapter_model.safetensors")).items():
@@ -50,6 +61,8 @@ class Lora:
             set_peft_model_state_dict(self.model, weights)
 
     def check_runs(self, layers):
+        if self.dtype == "float32":  # cpp/tensorrt_llm/thop/loraOp.cpp
+            raise ValueError("the LoRA kernel takes only 16-bit types")
         if any(len(present) < layers for present in self._layers.values()):
             raise KeyError("layer without LoRA weights")
         if self._layers.keys() & {"k_proj", "v_proj"} and "q_proj" not in self._layers:

@@ -116,7 +116,7 @@ class Worker:
             return
         try:
             if sequence.lora_id not in self.loras:
-                lora = Lora(request.lora_path, self.base, config.lora_target_modules)
+                lora = Lora(request.lora_path, self.base, self.args)
                 self.loras[sequence.lora_id] = lora
             sequence.lora = self.loras[sequence.lora_id]
             assert OLD or sequence.lora.path == request.lora_path, "the id had another path"
