@@ -1,16 +1,20 @@
 """This module turns flags into the `LLM` constructor's arguments, or refuses them."""
 
+import math
+import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from engines.protocol import EngineConfig, StartupError
-from engines.trtllm.capacity import Capacity, choose_capacity, why_no_adapters
+from engines.trtllm.capacity import Capacity, choose_capacity
 from engines.trtllm.dtype import checkpoint_in, choose_dtype
 from engines.trtllm.grammar import GrammarChecker
-from engines.trtllm.model import Model, read_model
+from engines.trtllm.model import Model, Split, read_model
 from engines.trtllm.options import EngineOptions
 from engines.trtllm.releases import Runtime
+from engines.trtllm.targets import why_no_adapters
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +46,7 @@ def check_model(config: EngineConfig, runtime: Runtime) -> None:
     _check(config, model, runtime)
     _max_model_len(config, model)
     _has_fp8_kv_cache(config, model, options)
-    no_adapters = why_no_adapters(model, runtime, options)
+    no_adapters = why_no_adapters(model, _split(config, model), runtime, options)
     choose_dtype(config, model, runtime, options, adapters=no_adapters is None)
 
 
@@ -53,8 +57,8 @@ def make_arguments(config: EngineConfig, runtime: Runtime, scratch: Path) -> Llm
     """
     model, options = read_model(Path(config.model)), EngineOptions(config.options)
     _check(config, model, runtime)
-    gpus = model.gpus or config.tensor_parallel_size * config.pipeline_parallel_size
-    no_adapters = why_no_adapters(model, runtime, options)
+    split = _split(config, model)
+    no_adapters = why_no_adapters(model, split, runtime, options)
     dtype = choose_dtype(config, model, runtime, options, adapters=no_adapters is None)
     device, gpu_bytes = _gpu()
     build = model.build or {}
@@ -98,7 +102,7 @@ def make_arguments(config: EngineConfig, runtime: Runtime, scratch: Path) -> Llm
         kwargs["tokenizer"] = config.tokenizer
 
     fp8_kv_cache = _has_fp8_kv_cache(config, model, options)
-    kv_token_bytes = _kv_token_bytes(model, "fp8" if fp8_kv_cache else dtype, gpus)
+    kv_token_bytes = _kv_token_bytes(model, "fp8" if fp8_kv_cache else dtype, split)
     if config.kv_cache_memory is not None:
         if kv_token_bytes is None:
             raise StartupError(
@@ -110,11 +114,15 @@ def make_arguments(config: EngineConfig, runtime: Runtime, scratch: Path) -> Llm
     capacity = None
     if no_adapters is None:
         capacity = choose_capacity(
-            config, model, runtime, options, dtype=dtype, gpus=gpus, gpu_bytes=gpu_bytes
+            config, model, runtime, options, dtype=dtype, split=split, gpu_bytes=gpu_bytes
         )
         kwargs |= capacity.arguments
         if model.build:
             kwargs["enable_lora"] = True
+        elif runtime.release.fusion_breaks_adapters and split.tensor > 1:
+            _disable_quantised_fusion(model)
+    else:
+        options.drop("lora_config", "peft_cache_config", "loraplex")
     max_prompt = length
     if not options.get("enable_chunked_prefill", paged):
         max_prompt = min(length, tokens, build.get("max_input_len") or length)
@@ -123,7 +131,7 @@ def make_arguments(config: EngineConfig, runtime: Runtime, scratch: Path) -> Llm
         model=model,
         grammar_checker=grammar_checker,
         kwargs=options.over(kwargs),
-        device=device if gpus == 1 else f"{gpus} x {device}",
+        device=device if split.gpus == 1 else f"{split.gpus} x {device}",
         dtype=dtype,
         max_model_len=length,
         max_num_seqs=sequences,
@@ -170,6 +178,16 @@ def _check(config: EngineConfig, model: Model, runtime: Runtime) -> None:
         )
 
 
+def _split(config: EngineConfig, model: Model) -> Split:
+    return model.split or Split(config.tensor_parallel_size, config.pipeline_parallel_size)
+
+
+def _disable_quantised_fusion(model: Model) -> None:
+    """Keep a Llama's activations in 16 bits for LoRA. Upstream's workers inherit the variable."""
+    if model.family == "llama" and re.search("FP[48]", model.quantization or "", re.IGNORECASE):
+        os.environ["TRTLLM_LLAMA_EAGER_FUSION_DISABLED"] = "1"
+
+
 def _max_model_len(config: EngineConfig, model: Model) -> int:
     length = config.max_model_len or model.context
     if length is None:
@@ -201,11 +219,14 @@ def _has_fp8_kv_cache(config: EngineConfig, model: Model, options: EngineOptions
     return model.fp8_kv_cache if chosen == "auto" else bool(chosen == "fp8")
 
 
-def _kv_token_bytes(model: Model, kv_dtype: str, gpus: int) -> int | None:
+def _kv_token_bytes(model: Model, kv_dtype: str, split: Split) -> int | None:
+    """Return what a token takes on the fullest GPU. No GPU has less than one KV head."""
     if model.shape is None:
         return None
     width = {"fp8": 1, "float32": 4}.get(kv_dtype, 2)
-    return 2 * model.shape.layers * model.shape.kv_heads * model.shape.head_dim * width // gpus
+    layers = math.ceil(model.shape.layers / split.pipeline)
+    heads = math.ceil(model.shape.kv_heads / split.tensor)
+    return 2 * layers * heads * model.shape.head_dim * width
 
 
 def _gpu() -> tuple[str, int | None]:

@@ -1,28 +1,21 @@
-"""This module decides which adapters the executor takes, and how much memory they get."""
+"""This module decides how much memory the executor's adapters get."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import psutil
-
 from adapters.shape import ModelShape
+from adapters.spec import ModelSpec
 from engines.protocol import EngineConfig, StartupError
-from engines.trtllm.model import FAMILIES, Model
+from engines.trtllm.families import O_PROJ, read_spec
+from engines.trtllm.model import Model, Split
 from engines.trtllm.options import EngineOptions
 from engines.trtllm.releases import Runtime
+from engines.trtllm.targets import MODULES, choose_targets
 
-MODULES = {
-    "self_attn.q_proj": "attn_q",
-    "self_attn.k_proj": "attn_k",
-    "self_attn.v_proj": "attn_v",
-    "self_attn.o_proj": "attn_dense",
-    "mlp.gate_proj": "mlp_h_to_4h",
-    "mlp.up_proj": "mlp_gate",
-    "mlp.down_proj": "mlp_4h_to_h",
-}
-"""These are TensorRT-LLM's names for the projections. `mlp_gate` is indeed the up projection."""
-
-_QKV = ("attn_q", "attn_k", "attn_v")
+_SPLIT_BY_INPUT = (O_PROJ, "mlp.down_proj")
+"""Tensor parallelism splits the inputs of these projections, and the outputs of the others."""
 _GIB = 1 << 30
 
 
@@ -31,26 +24,41 @@ class Capacity:
     """Sizes are per GPU. Caches are sized in slots, and a slot fits an adapter of `max_rank`."""
 
     engine: str
+    spec: ModelSpec
+    """Adapters are read against these modules, which are the model's own."""
     shape: ModelShape
+    """Their copies are written for these projections, which are upstream's."""
     dtype: str
+    gpus: int
     projections: frozenset[str]
+    left_out: Mapping[str, str]
+    """For each projection that upstream would get wrong, this gives the cause."""
     max_rank: int
     rank_bytes: int
-    """One unit of rank reserves this many bytes. Upstream sizes every module as the widest one."""
+    """One unit of rank reserves this many bytes."""
     device_slots: int
     host_slots: int
     max_loras: int | None
+    """At most this many adapters may be in use at once, however small they are."""
     folder_bytes: int
-    leak_bytes: int
-    """At most this many bytes of adapters may ever be loaded, since the executor frees none."""
+    leak_bytes: int | None
+    """An option may limit the host memory of all named adapters that are ever loaded."""
+    mix_leak_bytes: int | None
+    """Another option may do the same for mixes."""
+    gpu_leak_bytes: int | None
+    """Named adapters may leak this much GPU memory. It is None if the release leaks none."""
+
+    @property
+    def slot_bytes(self) -> int:
+        return self.max_rank * self.rank_bytes
 
     @property
     def device_bytes(self) -> int:
-        return self.device_slots * self.max_rank * self.rank_bytes
+        return self.device_slots * self.slot_bytes
 
     @property
     def host_bytes(self) -> int:
-        return self.host_slots * self.max_rank * self.rank_bytes
+        return self.host_slots * self.slot_bytes
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -65,23 +73,6 @@ class Capacity:
         }
 
 
-def why_no_adapters(model: Model, runtime: Runtime, options: EngineOptions) -> str | None:
-    """Return the reason why only the base model can be served, or None if adapters can."""
-    if options.get("lora_config", {}) is None:
-        return "--engine-option lora_config=null turned adapters off. Restart without it."
-    if model.shape is None:
-        return f"Adapters are served on {', '.join(FAMILIES)} models, not on {model.family}."
-    if model.build is not None and not model.build["plugin_config"].get("lora_plugin"):
-        return "This prebuilt engine has no LoRA plugin. Build it again with --lora_plugin auto."
-    if model.build is None and model.family in runtime.release.crashes_on_adapters:
-        raise StartupError(
-            f"{runtime.name} crashes on adapters for {model.family} models. Use TensorRT-LLM 1.3, "
-            "a prebuilt engine or --engine native; for the base model alone, add "
-            "--engine-option lora_config=null."
-        )
-    return None
-
-
 def choose_capacity(
     config: EngineConfig,
     model: Model,
@@ -89,57 +80,61 @@ def choose_capacity(
     options: EngineOptions,
     *,
     dtype: str,
-    gpus: int,
+    split: Split,
     gpu_bytes: int | None,
 ) -> Capacity:
     shape = model.shape
     assert shape is not None
-    projections, max_rank = _targets(model, options)
-    widest = max(sum(shape.projections[name]) for name in projections)
-    elements = shape.layers * len(projections) * widest
-    rank_bytes = elements * (4 if dtype == "float32" else 2) // gpus
-    device, host = _slots(config, max_rank * rank_bytes, gpu_bytes)
+    targets = choose_targets(model, split, runtime, options)
+    # The option has been read. Left in, it would bring back the projections that were left out.
+    options.drop("lora_config.lora_target_modules")
+    values = _values_per_rank(shape, targets.projections, split.tensor)
+    rank_bytes = values * (4 if dtype == "float32" else 2)
+    slot = targets.max_rank * rank_bytes
+    device, host = _slots(config, slot, gpu_bytes)
 
-    # The free memory is divided between the GPUs, because each worker keeps its own copies.
-    leak_bytes = psutil.virtual_memory().available // 2 // gpus
+    # A CUDA graph gives each adapter a whole slot, and the executor dies when it has none left.
+    graphs = runtime.release.pytorch_arguments.get("cuda_graph_config", {})
+    has_graphs = options.get("cuda_graph_config", graphs) is not None
+
+    gpu_leak_bytes = None
     if runtime.release.leaks_gpu_memory and gpu_bytes is not None:
-        free = gpu_bytes - model.weight_bytes // gpus
-        leak_bytes = min(leak_bytes, int(free * (1 - config.gpu_memory_utilization) / 2))
-    folder_bytes = max(8 * _GIB, 2 * host * max_rank * rank_bytes * gpus)
+        free = gpu_bytes - model.weight_bytes // split.gpus
+        gpu_leak_bytes = int(free * (1 - config.gpu_memory_utilization) / 2)
+    folder_bytes = max(8 * _GIB, 2 * host * slot * split.tensor)
     return Capacity(
         engine=runtime.name,
+        spec=shape.to_spec() if model.build else read_spec(model.folder),
         shape=shape,
         dtype=dtype,
-        projections=projections,
-        max_rank=max_rank,
+        gpus=split.gpus,
+        projections=targets.projections,
+        left_out=targets.left_out,
+        max_rank=targets.max_rank,
         rank_bytes=rank_bytes,
         device_slots=device,
         host_slots=host,
-        max_loras=config.max_loras,
+        max_loras=device if has_graphs else config.max_loras,
         folder_bytes=options.take_count("loraplex.adapter_folder_bytes", folder_bytes),
-        leak_bytes=options.take_count("loraplex.adapter_leak_bytes", leak_bytes),
+        leak_bytes=options.take_count("loraplex.adapter_leak_bytes", 0) or None,
+        mix_leak_bytes=options.take_count("loraplex.mix_leak_bytes", 0) or None,
+        gpu_leak_bytes=gpu_leak_bytes,
     )
 
 
-def _targets(model: Model, options: EngineOptions) -> tuple[frozenset[str], int]:
-    if model.build is not None:
-        for name in ("lora_config.lora_target_modules", "lora_config.max_lora_rank"):
-            options.forbid(name, "it was fixed when the engine was built")
-        built = model.build["lora_config"]
-        modules, max_rank = built["lora_target_modules"], built["max_lora_rank"]
-    else:
-        modules = options.get("lora_config.lora_target_modules", list(MODULES.values()))
-        max_rank = options.count("lora_config.max_lora_rank", 64)
-        if not isinstance(modules, list) or any(m not in MODULES.values() for m in modules):
-            modules = []
-    if any(module in _QKV for module in modules):  # Upstream adapts all three or none.
-        modules = [*modules, *_QKV]
-    projections = frozenset(name for name, module in MODULES.items() if module in modules)
-    if not projections:
-        raise StartupError(
-            f"lora_target_modules must be a list of some of {', '.join(MODULES.values())}."
-        )
-    return projections, max_rank
+def _values_per_rank(shape: ModelShape, projections: frozenset[str], tensor_parallel: int) -> int:
+    """Return how many values upstream reserves on each GPU for one unit of rank.
+
+    It sizes every module as the widest one, rounded up to a multiple of the narrowest. Each stage
+    of a pipeline reserves room for all the layers.
+    """
+    widths = []
+    for name in projections:
+        outputs, inputs = shape.projections[name]
+        divided, whole = (inputs, outputs) if name in _SPLIT_BY_INPUT else (outputs, inputs)
+        widths.append(divided // tensor_parallel + whole)
+    widest = math.ceil(max(widths) / min(widths)) * min(widths)
+    return shape.layers * len(projections) * widest
 
 
 def _slots(config: EngineConfig, slot: int, gpu_bytes: int | None) -> tuple[int, int]:

@@ -6,7 +6,7 @@ the tier has evicted it and no request uses it any more.
 
 import asyncio
 import time
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
@@ -16,10 +16,14 @@ from adapters.errors import AdapterChangedError, AdapterError, AdapterUnavailabl
 from adapters.identity import AdapterRef
 from engines.protocol import AdapterRead, Listener
 from engines.trtllm.capacity import Capacity
+from engines.trtllm.ids import Ids
 from engines.trtllm.normalise import Normalised, UnfitError, cannot_write
 from engines.trtllm.pausing import Brief
 from engines.trtllm.reads import Reads, delete, scratch_in
 from engines.trtllm.wait_line import WaitLine
+
+MAX_MIXES = 256
+"""Nobody unloads a mix, so only this many are remembered. An older one is read again."""
 
 
 class Use:
@@ -58,11 +62,13 @@ class Copies:
         folder: Path,
         read_timeout: float,
         listener: Listener,
+        ids: Ids,
         on_drop: Callable[[str], None],
     ) -> None:
         self._capacity = capacity
         self._folder = folder
         self._listener = listener
+        self._ids = ids
         self._on_drop = on_drop
         self._reads = Reads(capacity, folder, read_timeout)
         self._loading: dict[str, _Loading] = {}
@@ -70,6 +76,7 @@ class Copies:
         self._unloaded: set[str] = set()
         self._refusals: dict[str, str] = {}
         self._sharers: dict[str, set[str]] = {}
+        self._mixes: OrderedDict[str, None] = OrderedDict()
         self.versions: dict[str, tuple[str, Normalised]] = {}
         """This gives the name and the copy of each version that has one."""
         self.line = WaitLine(
@@ -100,6 +107,8 @@ class Copies:
         finally:
             self._users[ref.version] -= 1
             self._tidy(ref.version)
+            if ref.parts and ref.version in self.versions:
+                self._remember_mix(ref.version)
 
     def keep(self, version: str) -> None:
         """Undo an unload."""
@@ -108,6 +117,12 @@ class Copies:
     def unload(self, version: str) -> None:
         self._unloaded.add(version)
         self._tidy(version)
+
+    def _remember_mix(self, version: str) -> None:
+        self._mixes[version] = None
+        self._mixes.move_to_end(version)
+        if len(self._mixes) > MAX_MIXES:
+            self.unload(self._mixes.popitem(last=False)[0])
 
     @asynccontextmanager
     async def _loaded(self, ref: AdapterRef) -> AsyncIterator[Normalised]:
@@ -135,10 +150,13 @@ class Copies:
         async with AsyncExitStack() as reading:
             try:
                 copy, scratch = await reading.enter_async_context(self._reads.read(ref))
+                if ref.parts:
+                    # Thus the allowance of mixes also bounds their share of the folder.
+                    self._ids.issue(copy)
             except (AdapterChangedError, AdapterUnavailableError):
                 raise  # An event with an error would be remembered against the adapter.
             except AdapterError as error:
-                if isinstance(error, UnfitError):
+                if isinstance(error, UnfitError) and not ref.parts:
                     self._refusals[ref.version] = str(error)
                 seconds = time.monotonic() - started
                 self._listener(AdapterRead(ref.version, seconds, error=str(error)))

@@ -142,7 +142,7 @@ class TrtllmEngine:
             listener(Progress(f"Serving the base model only. {arguments.no_adapters}"))
         else:
             capacity = await probes.without_skipped(executor, arguments.capacity, self._folder)
-            if skipped := ", ".join(sorted(arguments.capacity.projections - capacity.projections)):
+            if skipped := ", ".join(sorted(capacity.left_out)):
                 listener(Progress(f"{runtime.name} skips {skipped}: such adapters are refused"))
             self._store = AdapterStore(
                 capacity,
@@ -200,7 +200,7 @@ class TrtllmEngine:
 
     def _on_stats(self, records: list[Record]) -> None:
         held_by: list[Limit] = sorted(self._parts.places.take_limits())
-        if self._store and self._store.device.waiting:
+        if self._store and self._store.waiting:
             held_by.append("adapter_memory")
         if self._store and self._store.copies.reading:
             held_by.append("adapter_loading")
@@ -245,7 +245,7 @@ def _info(
         adapter_bytes=arguments.capacity.device_bytes if arguments.capacity else None,
         adapter_host_bytes=arguments.capacity.host_bytes if arguments.capacity else None,
         unsupported=translator.unsupported,
-        opted_in=frozenset({"allowed_token_ids", "priority"}),
+        opted_in=frozenset({"allowed_token_ids", "priority", "mix"}),
         quantization=arguments.model.quantization,
         kv_cache_dtype="fp8" if arguments.fp8_kv_cache else "auto",
         not_deterministic_because="TensorRT-LLM's rounding depends on what shares the batch",

@@ -4,14 +4,23 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from adapters.shape import ModelShape
 from engines.checkpoint import decoder_config, read_quantization
 from engines.protocol import StartupError
+from engines.trtllm.families import FAMILIES, PREBUILT_FAMILIES
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
-"""`ModelShape` describes these families, so adapters can be checked against them."""
+
+class Split(NamedTuple):
+    """A model is split over GPUs with these tensor-parallel and pipeline-parallel sizes."""
+
+    tensor: int
+    pipeline: int
+
+    @property
+    def gpus(self) -> int:
+        return self.tensor * self.pipeline
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,14 +34,15 @@ class Model:
     """This is true if the model's RoPE is scaled, so that it may run beyond `context`."""
     weight_bytes: int
     shape: ModelShape | None
+    """These are the sizes by which upstream lays out adapters. It is None if it applies none."""
     quantization: str | None
     """This is the name that the model's config gives to its quantised format, if it has one."""
     fp8_kv_cache: bool
     """This is true if the model's config asks for an FP8 KV cache, which upstream then uses."""
     build: Mapping[str, Any] | None = None
     """This is the `build_config` of a prebuilt engine."""
-    gpus: int | None = None
-    """A prebuilt engine was built for this many GPUs."""
+    split: Split | None = None
+    """A prebuilt engine was built for this split."""
 
 
 def read_model(folder: Path) -> Model:
@@ -50,7 +60,8 @@ def _read_checkpoint(folder: Path, config: dict[str, Any]) -> Model:
     if family in FAMILIES:
         from transformers import AutoConfig
 
-        shape = ModelShape.from_config(AutoConfig.from_pretrained(folder).to_dict())
+        complete = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        shape = ModelShape.from_config(complete.to_dict())
     weights = [*folder.glob("*.safetensors")] or [*folder.glob("pytorch_model*.bin")]
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     quantization = read_quantization(folder)
@@ -72,6 +83,7 @@ def _read_prebuilt(folder: Path, config: dict[str, Any]) -> Model:
     model, build = config["pretrained_config"], config["build_config"]
     family = model.get("qwen_type") or model["architecture"].removesuffix("ForCausalLM").lower()
     sizes = model | {"model_type": family, "head_dim": model.get("head_size")}
+    gpus, stages = model["mapping"]["world_size"], model["mapping"].get("pp_size", 1)
     quantization = read_quantization(folder)
     return Model(
         folder=folder,
@@ -81,11 +93,11 @@ def _read_prebuilt(folder: Path, config: dict[str, Any]) -> Model:
         context=build["max_seq_len"],
         stretchable=False,
         weight_bytes=sum(file.stat().st_size for file in folder.glob("*.engine")),
-        shape=ModelShape.from_config(sizes) if family in FAMILIES else None,
+        shape=ModelShape.from_config(sizes) if family in PREBUILT_FAMILIES else None,
         quantization=_format_name(quantization),
         fp8_kv_cache=quantization.get("kv_cache_quant_algo") == "FP8",
         build=build,
-        gpus=model["mapping"]["world_size"],
+        split=Split(gpus // stages, stages),
     )
 
 

@@ -60,6 +60,12 @@ class EngineOptions:
         self._values.pop(name, None)
         return value
 
+    def drop(self, *names: str) -> None:
+        """Remove these options, and all that are nested in them."""
+        for given in list(self._values):
+            if any(f"{given}.".startswith(f"{name}.") for name in names):
+                del self._values[given]
+
     def over(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """Return `arguments` with the options merged in, nested as the constructor takes them."""
         nested: dict[str, Any] = {}

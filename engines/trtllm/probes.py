@@ -41,7 +41,9 @@ async def without_skipped(executor: Executor, capacity: Capacity, folder: Path) 
             adapted = await _next_tokens(executor, lora)
             if sum(map(operator.ne, base, adapted)) >= _TRIALS // 2:
                 applied |= projections
-    return replace(capacity, projections=frozenset(applied))
+    skipped = dict.fromkeys(capacity.projections - applied, "the start-up check saw it skipped")
+    left_out = {**capacity.left_out, **skipped}
+    return replace(capacity, projections=frozenset(applied), left_out=left_out)
 
 
 async def _next_tokens(executor: Executor, lora: Lora | None) -> list[list[int]]:

@@ -28,6 +28,10 @@ MAX_READS = 16
 """This bounds the reads within their deadline, the slow ones included, and so their memory."""
 MAX_THREADS = 64
 """A read that is past its deadline keeps its thread. With this many in use, reads are refused."""
+MIX_READS = 2
+"""Of the reads within their deadline, this many may be of mixes, so named adapters have turns."""
+MIX_THREADS = 16
+"""A hung folder hangs every mix that it is part of, so mixes may hold only this many threads."""
 
 
 @dataclass(eq=False)
@@ -36,12 +40,14 @@ class _Read:
     folder: Path
     deadline: float
     held: list[asyncio.Semaphore]
+    is_mix: bool
     wanted: bool = True
 
-    def release(self, semaphore: asyncio.Semaphore) -> None:
-        if semaphore in self.held:
-            self.held.remove(semaphore)
-            semaphore.release()
+    def release(self, *semaphores: asyncio.Semaphore) -> None:
+        for semaphore in semaphores:
+            if semaphore in self.held:
+                self.held.remove(semaphore)
+                semaphore.release()
 
 
 class Reads:
@@ -52,6 +58,7 @@ class Reads:
         self._threads = Readers("trtllm-reader")
         self._turns = asyncio.Semaphore(READERS)
         self._under_way = asyncio.Semaphore(MAX_READS)
+        self._mix_turns = asyncio.Semaphore(MIX_READS)
         self._reads: dict[str, _Read] = {}
 
     @asynccontextmanager
@@ -76,22 +83,21 @@ class Reads:
 
     async def _start(self, ref: AdapterRef) -> _Read:
         folder = scratch_in(self._folder)
+        semaphores = [self._turns, self._under_way]
+        if ref.parts:
+            semaphores.insert(0, self._mix_turns)
         async with AsyncExitStack() as held:
-            await held.enter_async_context(self._turns)
-            await held.enter_async_context(self._under_way)
-            if len(self._reads) >= MAX_THREADS:
-                raise AdapterUnavailableError(
-                    f"{MAX_THREADS} reads of other adapters have not ended. Try again, or check "
-                    "the disk that holds the adapters."
-                )
+            for semaphore in semaphores:
+                await held.enter_async_context(semaphore)
+            self._check_threads(ref)
             thread = self._threads.start(partial(write_normalised, ref, folder, self._capacity))
             held.pop_all()
         deadline = time.monotonic() + self._timeout
-        read = _Read(asyncio.wrap_future(thread), folder, deadline, [self._turns, self._under_way])
+        read = _Read(asyncio.wrap_future(thread), folder, deadline, semaphores, bool(ref.parts))
         self._reads[ref.version] = read
         loop = asyncio.get_running_loop()
         slow = loop.call_later(SLOW_SECONDS, read.release, self._turns)
-        late = loop.call_later(self._timeout, read.release, self._under_way)
+        late = loop.call_later(self._timeout, read.release, self._under_way, self._mix_turns)
 
         def on_done(_: object) -> None:
             slow.cancel()
@@ -101,12 +107,19 @@ class Reads:
         read.result.add_done_callback(on_done)
         return read
 
+    def _check_threads(self, ref: AdapterRef) -> None:
+        mixes = sum(read.is_mix for read in self._reads.values())
+        if len(self._reads) >= MAX_THREADS or (ref.parts and mixes >= MIX_THREADS):
+            raise AdapterUnavailableError(
+                f"{len(self._reads)} reads of other adapters have not ended. Try again, or check "
+                "the disk that holds the adapters."
+            )
+
     def _tidy(self, version: str, read: _Read) -> None:
         if read.result.done() and not read.wanted and self._reads.get(version) is read:
             del self._reads[version]
             read.result.exception()  # Otherwise asyncio logs the error of an abandoned read.
-            read.release(self._turns)
-            read.release(self._under_way)
+            read.release(*read.held)
             delete(read.folder)
 
 

@@ -31,7 +31,13 @@ class Release:
     leaks_gpu_memory: bool
     """This is true if each adapter leaks a GPU copy. Every release leaks a host copy."""
     crashes_on_adapters: frozenset[str]
-    """The PyTorch layers of these model families fail on any adapter."""
+    """The PyTorch layers of these model families fail on adapters, or ignore them."""
+    ignores_adapters: frozenset[str]
+    """These mixtures of experts run without their adapters, so only the base model is served."""
+    assumes_square_o_proj: bool
+    """This is true if the adapter cache takes the hidden size for the input width of `o_proj`."""
+    fusion_breaks_adapters: bool
+    """This is true if a quantised Llama's fused all-reduce hands LoRA quantised activations."""
 
 
 RELEASES = (
@@ -44,6 +50,9 @@ RELEASES = (
         runs_prebuilt=True,
         leaks_gpu_memory=True,
         crashes_on_adapters=frozenset({"qwen2", "qwen3"}),
+        ignores_adapters=frozenset({"mixtral", "qwen3_moe"}),
+        assumes_square_o_proj=True,
+        fusion_breaks_adapters=True,
     ),
     Release(
         first=Version("1.3.0rc26"),
@@ -52,6 +61,9 @@ RELEASES = (
         runs_prebuilt=False,
         leaks_gpu_memory=False,
         crashes_on_adapters=frozenset(),
+        ignores_adapters=frozenset(),
+        assumes_square_o_proj=False,
+        fusion_breaks_adapters=False,
     ),
 )
 

@@ -1,4 +1,4 @@
-"""This module gives adapters their ids, and models the executor's caches.
+"""This module models the executor's caches.
 
 The executor has no call to load, pin, unload or list adapters, and dies if the adapters in use
 overfill its host cache. So requests wait here until theirs fits the device tier. Its own eviction
@@ -6,23 +6,24 @@ order cannot be seen: what this reports as resident is an estimate.
 """
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Literal
 
-from adapters.errors import AdapterError
 from adapters.identity import AdapterRef, Tier
 from adapters.lru import Lru
 from engines.protocol import CacheEvent, Listener, Resident
 from engines.trtllm.capacity import Capacity
 from engines.trtllm.copies import Copies
 from engines.trtllm.executor import Lora
+from engines.trtllm.ids import Ids
 from engines.trtllm.normalise import Normalised
 from engines.trtllm.pausing import Pausable
 from engines.trtllm.wait_line import WaitLine
 
 GRACE = 1.5
 """The requests of an adapter that drains from the device have this many seconds to end."""
+_REMEDY = "Raise --adapter-memory, or pin fewer adapters."
 
 
 class AdapterStore:
@@ -40,19 +41,24 @@ class AdapterStore:
         self._capacity = capacity
         self._folder = folder
         self._listener = listener
-        self._first_id = first_id
-        # Ids are never forgotten, because a reused id would serve old weights.
-        self._ids: dict[str, int] = {}
-        self._leaked = 0
+        self._ids = Ids(capacity, first_id)
         self._pinned: set[str] = set()
-        self.copies = Copies(capacity, folder, read_timeout, listener, self._forget)
+        self.copies = Copies(capacity, folder, read_timeout, listener, self._ids, self._forget)
         self.host: Lru[None] = Lru(capacity.host_bytes, lambda *_: self._note("eviction", "host"))
         self.device = WaitLine(
             capacity.device_bytes,
             lambda _: self._note("eviction", "device"),
             grace=GRACE,
-            remedy="Raise --adapter-memory, or pin fewer adapters.",
+            remedy=_REMEDY,
             max_entries=capacity.max_loras,
+        )
+        # Mixes pass this line first, so that a crowd of them leaves half of the device to others.
+        self._mixes = WaitLine(
+            max(capacity.device_bytes // 2, capacity.slot_bytes),
+            lambda _: None,
+            grace=GRACE,
+            remedy=_REMEDY,
+            max_entries=capacity.max_loras and max(capacity.max_loras // 2, 1),
         )
 
     @property
@@ -62,6 +68,11 @@ class AdapterStore:
             for version, (name, copy) in self.copies.versions.items()
             if (tier := self._tier(copy.key)) != "disk"
         }
+
+    @property
+    def waiting(self) -> int:
+        """Return the number of adapters that wait for room on the device."""
+        return self.device.waiting + self._mixes.waiting
 
     def tier_of(self, ref: AdapterRef) -> Tier:
         known = self.copies.versions.get(ref.version)
@@ -78,22 +89,20 @@ class AdapterStore:
     ) -> AsyncIterator[Lora]:
         """Hold room in the executor for a copy that is in use. `new` is False after a pause."""
         key, nbytes = copy.key, self._reserved(copy)
-        self._check_leak(copy)  # No other adapter should drain for one that will be refused.
-        await self.device.acquire(key, nbytes, holder, new=new)
-        try:
-            lora = Lora(self._id(copy), self._folder / key)
+        self._ids.check(copy)  # No other adapter should drain for one that will be refused.
+        with ExitStack() as held:
+            for line in (self._mixes, self.device) if copy.is_mix else (self.device,):
+                await line.acquire(key, nbytes, holder, new=new)
+                held.callback(line.release, key, holder)
+            lora = Lora(self._ids.issue(copy), self._folder / key)
             if key not in self.host:
                 # There is always room, because every entry held on the host is held on the device
                 # too, and the device tier is no larger.
                 self.host.make_room(nbytes)
                 self.host.add(key, None, nbytes)
             self.host.hold(key)
-            try:
-                yield lora
-            finally:
-                self.host.release(key)
-        finally:
-            self.device.release(key, holder)
+            held.callback(self.host.release, key)
+            yield lora
 
     def keep(self, version: str, *, pinned: bool) -> None:
         """Undo an unload, and pin the adapter if asked. The caller must hold a lease."""
@@ -114,26 +123,9 @@ class AdapterStore:
             self.copies.line.unpin(copy.key, copy.nbytes)
         self.copies.unload(version)
 
-    def _id(self, copy: Normalised) -> int:
-        if copy.key not in self._ids:
-            self._check_leak(copy)
-            self._leaked += copy.nbytes
-            self._ids[copy.key] = self._first_id + len(self._ids)
-        return self._ids[copy.key]
-
-    def _check_leak(self, copy: Normalised) -> None:
-        capacity = self._capacity
-        if copy.key not in self._ids and self._leaked + copy.nbytes > capacity.leak_bytes:
-            raise AdapterError(
-                f"{capacity.engine} never frees an adapter that it has loaded, and "
-                f"{len(self._ids)} of them have used up the {capacity.leak_bytes:,} bytes "
-                "allowed for that. Restart the server, raise --engine-option "
-                "loraplex.adapter_leak_bytes, or use --engine native."
-            )
-
     def _forget(self, key: str) -> None:
         """Forget a copy that has been deleted. No request holds it in the other tiers."""
-        for tier in (self.host, self.device.lru):
+        for tier in (self.host, self.device.lru, self._mixes.lru):
             if key in tier:
                 tier.remove(key)
 

@@ -96,7 +96,10 @@ class WaitLine:
     def _why_impossible(self, nbytes: int) -> str | None:
         room = self.lru.budget - sum(size for _, size in self._pins)
         if len(self._pins) == self.lru.max_entries:
-            return "Pinned adapters take every place. Raise --max-loras, or pin fewer."
+            return (
+                "Pinned adapters take every place. Raise --max-loras if it is set, or else "
+                "--adapter-memory, or pin fewer."
+            )
         if nbytes > room:
             return (
                 f"The adapter takes {nbytes:,} bytes, and at most {room:,} can be freed for it. "

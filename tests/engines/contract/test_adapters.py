@@ -1,13 +1,16 @@
 import asyncio
 import shutil
+from pathlib import Path
 
 import pytest
 
 from adapters.errors import AdapterChangedError, AdapterError
+from adapters.identity import MixPart, mix_of
 from adapters.sources.files import ref_of
 from engines.protocol import AdapterRead, CacheEvent
 from tests.engines.contract.harness import PROMPT, collect, until
 from tests.support.models import make_adapter
+from tests.support.oracle import Oracle
 
 LONG = [5 + 11 * i % 300 for i in range(100)]
 
@@ -29,6 +32,28 @@ async def test_an_unusual_adapter_matches_peft_or_is_refused(engine, adapter, or
         assert engine.engine.info.name in str(error) and "--engine native" in str(error)
     else:
         engine.check_greedy(oracle(adapter(name)), PROMPT, answer.choices[0])
+
+
+async def test_mixes_match_peft_beside_their_parts(engine, model, adapter, oracle):
+    engine.needs("mix")
+    plain, odd, sparse = map(adapter, ("plain", "odd-rank", "one-layer"))
+    recipes = [{plain: 0.7, odd: -0.4}, {plain: 0.2, odd: 1.5, sparse: 1.0}]
+    mixes = [mix_of([MixPart(*part) for part in recipe.items()]) for recipe in recipes]
+    alone, *mixed = await asyncio.gather(
+        *(engine.ask(adapter=ref, logprobs=0) for ref in (plain, *mixes))
+    )
+    engine.check_greedy(oracle(plain), PROMPT, alone.choices[0])
+    for recipe, answer in zip(recipes, mixed, strict=True):
+        scales = {Path(ref.path): scale for ref, scale in recipe.items()}
+        engine.check_greedy(Oracle.of_mix(model, scales), PROMPT, answer.choices[0])
+    assert len({answer.summary.adapter_digest for answer in (alone, *mixed)}) == 3
+
+
+async def test_a_part_that_does_not_add_up_is_refused_by_name(engine, adapter):
+    engine.needs("mix")
+    mix = mix_of([MixPart(adapter("plain"), 1.0), MixPart(adapter("dora"), 1.0)])
+    with pytest.raises(AdapterError, match=r"'dora' cannot be mixed\. It has DoRA"):
+        await engine.ask(adapter=mix)
 
 
 async def test_one_adapter_never_reuses_the_kv_of_another(engine, adapter, oracle):

@@ -1,8 +1,9 @@
 """The model runs in the type that is reported, whatever type its checkpoint has."""
 
+import asyncio
 import json
+import os
 import shutil
-from pathlib import Path
 
 import pytest
 
@@ -19,7 +20,7 @@ async def test_a_float32_checkpoint_serves_adapters_in_16_bits(
         await engine.ask(adapter=colours["red"])
         assert engine.engine.info.dtype == dtype
         assert {lora.dtype for lora in engine.llm.worker.loras.values()} == {dtype}
-    assert not Path(engine.llm.args.model).exists()
+    assert not await asyncio.to_thread(os.path.exists, engine.llm.args.model)
     assert {file: file.read_bytes() for file in tiny_model.iterdir()} == files
 
 

@@ -77,7 +77,8 @@ from engines.trtllm import reads
 
 async def main():
     reads.write_normalised = lambda *_: threading.Event().wait()
-    async with reads.Reads(None, pathlib.Path(), 0.01).read(types.SimpleNamespace(version="v")):
+    ref = types.SimpleNamespace(version="v", parts=())
+    async with reads.Reads(None, pathlib.Path(), 0.01).read(ref):
         pass
 
 asyncio.run(main())

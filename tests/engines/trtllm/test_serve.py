@@ -49,6 +49,14 @@ def test_an_adapter_answers_as_peft_does(server, tiny_model, tiny_adapters):
     assert "TensorRT-LLM 1.2.1" in server.log
 
 
+def test_a_mix_answers_as_peft_does(server, tiny_model, tiny_adapters):
+    scales = {"red": 0.5, "green": -1.0}
+    lora = [{"name": name, "scale": scale} for name, scale in scales.items()]
+    answer = complete(server, extra=IDS | {"lora": lora})
+    oracle = Oracle.of_mix(tiny_model, {tiny_adapters / name: s for name, s in scales.items()})
+    assert (answer.model, answer.choices[0].token_ids) == ("(mix)", oracle.greedy(PROMPT, 8))
+
+
 def test_added_tokens_are_refused_by_name(server, tiny_model, root):
     TokenAdapter(tiny_model, root / "own")
     with pytest.raises(openai.BadRequestError, match=r"added tokens, which the engine \(TensorRT"):
@@ -68,7 +76,7 @@ def test_a_choice_is_replayed_by_its_seed(server):
         {"logprobs": 0, "echo": True},
         {"logprobs": 0, "temperature": 0.5},
         {"model": "blue"},
-        {"extra": {"lora": [{"name": "red", "scale": 0.5}]}},
+        {"extra": {"lora": [{"name": "green"}, {"name": "blue"}]}},
     ],
     ids=str,
 )

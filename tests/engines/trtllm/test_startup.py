@@ -87,7 +87,7 @@ async def test_flags_and_options_reach_the_constructor(tiny_model):
     assert (args.tensor_parallel_size, args.pipeline_parallel_size, args.max_seq_len) == (2, 2, 300)
     assert (args.kv_cache_config.dtype, args.cuda_graph_config) == ("fp8", {"max_batch_size": 8})
     assert args.kv_cache_config.free_gpu_memory_fraction == 0.9
-    slot = 16 * 2 * 7 * (64 + 160) * 2 // 4  # rank, layers, modules, the widest one, bytes, GPUs
+    slot = 16 * 2 * 7 * 160 * 2  # rank, layers, modules, the widest one's rounded half, bytes
     assert args.lora_config.max_loras == (1 << 20) // slot
     assert args.lora_config.max_cpu_loras == (3 << 20) // slot
     assert (info.name, info.adapter_bytes) == ("TensorRT-LLM 1.3.0", (1 << 20) // slot * slot)

@@ -18,7 +18,9 @@ from tests.support.oracle import Oracle
 
 RANK_8 = 8 * 2 * (128 + 96 + 96 + 128 + 3 * 224) * 2
 """The bytes of a normalised copy of red or green."""
-SLOT = 24 * 2 * 7 * 224 * 2
+PADDED_RANK_8 = 8 * 2 * 7 * 224 * 2
+"""Upstream pads each module of its own copy to the widest."""
+SLOT = 24 * 2 * 7 * 288 * 2
 ONE_SLOT = {"adapter_memory": SLOT, "adapter_host_memory": SLOT}
 RANK_24 = {"lora_config.max_lora_rank": 24}
 
@@ -99,7 +101,7 @@ async def test_a_stream_keeps_its_copy_when_the_folder_needs_the_room(
 
 
 async def test_new_adapters_are_refused_before_the_leak_fills_memory(tiny_model, colours):
-    options = {"loraplex.adapter_leak_bytes": RANK_8}
+    options = {"loraplex.adapter_leak_bytes": PADDED_RANK_8}
     async with running("1.2.1", tiny_model, options=options) as engine:
         first = await engine.ask(adapter=colours["red"])
         with pytest.raises(AdapterError, match=r"never frees.*Restart the server"):

@@ -7,12 +7,13 @@ from tensorrt_llm import llmapi
 from tensorrt_llm.arguments import SharedArguments
 from tensorrt_llm.version import OLD
 
-if not OLD:
+if not OLD:  # docs/source/legacy/tensorrt-backend-removal.md
     raise ModuleNotFoundError("No module named 'tensorrt_llm._tensorrt_engine'")
 
 
 class LLM(llmapi.LLM):
     def _parse(self, keywords):
+        # The PyTorch backend's keywords are rejected, and LoRA must be built in (llmapi/llm.py).
         args = SharedArguments(**keywords)
         config = json.loads(Path(args.model, "config.json").read_text())
         build, args.dtype = config["build_config"], config["pretrained_config"]["dtype"]

@@ -1,5 +1,10 @@
-"""The constructor's and a request's arguments. An unknown name or a wrong type is an error."""
+"""The constructor's and a request's arguments. An unknown name or a wrong type is an error.
 
+The names and defaults are those of upstream's llmapi/llm_args.py, lora_helper.py,
+sampling_params.py and executor/request.py.
+"""
+
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -56,7 +61,7 @@ class SharedArguments(Strict):
     gather_generation_logits: bool = False
 
 
-_SAMPLERS = ("auto", "TorchSampler", *(["TRTLLMSampler"] if OLD else []))
+_SAMPLERS = ("auto", "TorchSampler", *(["TRTLLMSampler"] if OLD else []))  # TensorRT-LLM#18232
 
 
 class PytorchArguments(SharedArguments):
@@ -66,8 +71,21 @@ class PytorchArguments(SharedArguments):
     disable_overlap_scheduler: bool = False
     enable_iter_perf_stats: bool = False
     stream_interval: int = 1
+    enable_attention_dp: bool = False
+    pp_partition: list[int] | None = None
     if not OLD:  # _torch/model_config.py
         model_kwargs: dict = {}
+    _variables: dict
+
+    def model_post_init(self, context):
+        # The workers get the variables as they are now (llmapi/mpi_session.py).
+        self._variables = dict(os.environ)
+
+    @property
+    def fuses_all_reduce(self):
+        """For Llama (_torch/models/modeling_llama.py). Upstream has no such property."""
+        disabled = self._variables.get("TRTLLM_LLAMA_EAGER_FUSION_DISABLED", "0") != "0"
+        return self.tensor_parallel_size > 1 and not disabled
 
 
 @dataclass(slots=True, kw_only=True)
@@ -108,6 +126,7 @@ class SamplingParams:
 
     @property
     def greedy(self):
+        """Leaving all three unset is greedy too (sampling_params.py)."""
         unset = self.temperature is None and self.top_k is None and self.top_p is None
         return unset or self.temperature == 0 or self.top_k == 1 or self.top_p == 0
 
@@ -119,5 +138,5 @@ class LoRARequest:
     lora_path: str = ""
 
     def __post_init__(self):
-        if not Path(self.lora_path).exists():
+        if not Path(self.lora_path).exists():  # executor/request.py
             raise ValueError(f"lora_path ({self.lora_path}) does not exist")

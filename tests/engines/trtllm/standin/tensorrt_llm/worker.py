@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import torch
 from llguidance import LLTokenizer
-from tensorrt_llm.lora import Lora
+from tensorrt_llm.lora import Lora, check_slots
 from tensorrt_llm.result import RequestError, Response
 from tensorrt_llm.sampler import Sampler
 from tensorrt_llm.version import OLD
@@ -145,6 +145,7 @@ class Worker:
             return
         assert not self.break_next_step, "CUDA error: an illegal memory access was encountered"
         self.sampler.check_batch(contexts + decoding)
+        check_slots(self.args, contexts, decoding)
         ready = [s for s in contexts + decoding if s.computed >= s.prompt_length]
         responses = [self._sample(s, row) for row, s in enumerate(ready)]
         self._record(len(contexts), context_tokens, len(decoding), time.monotonic() - started)
@@ -161,9 +162,6 @@ class Worker:
         if sequence.lora:
             sequence.lora.check_runs(config.num_hidden_layers)
             pytorch_12 = OLD and not self.prebuilt
-            assert not (pytorch_12 and "qwen" in config.model_type), (
-                "layer_idx is required for lora"
-            )
             if not (pytorch_12 and self.args.cuda_graph_config is not None and sequence.generated):
                 model = sequence.lora.model
         new = torch.tensor([sequence.tokens[sequence.kv.get_seq_length() :]])
