@@ -1,7 +1,7 @@
 """A strict stand-in for TensorRT-LLM, for tests only.
 
 It has the names, defaults and faults that upstream's source and issues show for each release, and
-generates with transformers + PEFT on the CPU. It shows that loraplex avoids those faults. It cannot
+generates with transformers on the CPU. It shows that loraplex avoids those faults. It cannot
 show that the real package has no others.
 """
 
