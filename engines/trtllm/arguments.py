@@ -1,7 +1,6 @@
 """This module turns flags into the `LLM` constructor's arguments, or refuses them."""
 
 import math
-import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -119,8 +118,9 @@ def make_arguments(config: EngineConfig, runtime: Runtime, scratch: Path) -> Llm
         kwargs |= capacity.arguments
         if model.build:
             kwargs["enable_lora"] = True
-        elif runtime.release.fusion_breaks_adapters and split.tensor > 1:
-            _disable_quantised_fusion(model)
+        elif runtime.release.fusion_breaks_adapters and _fusion_quantises(model, split):
+            # The workers would not see a variable that this process sets after the import.
+            kwargs["env_overrides.TRTLLM_LLAMA_EAGER_FUSION_DISABLED"] = "1"
     else:
         options.drop("lora_config", "peft_cache_config", "loraplex")
     max_prompt = length
@@ -182,10 +182,11 @@ def _split(config: EngineConfig, model: Model) -> Split:
     return model.split or Split(config.tensor_parallel_size, config.pipeline_parallel_size)
 
 
-def _disable_quantised_fusion(model: Model) -> None:
-    """Keep a Llama's activations in 16 bits for LoRA. Upstream's workers inherit the variable."""
-    if model.family == "llama" and re.search("FP[48]", model.quantization or "", re.IGNORECASE):
-        os.environ["TRTLLM_LLAMA_EAGER_FUSION_DISABLED"] = "1"
+def _fusion_quantises(model: Model, split: Split) -> bool:
+    """Return whether upstream's fused all-reduce would quantise the activations that LoRA reads."""
+    is_large_llama = model.family == "llama" and model.shape and model.shape.hidden > 4096
+    is_float = re.search("FP[48]", model.quantization or "", re.IGNORECASE)
+    return bool(is_large_llama and is_float and split.tensor > 1)
 
 
 def _max_model_len(config: EngineConfig, model: Model) -> int:

@@ -117,9 +117,9 @@ async def test_other_splits_serve_the_base_model(tiny_model, colours, flags, opt
             await engine.ask(adapter=colours["red"])
 
 
-async def test_an_fp8_llama_serves_adapters_on_two_gpus(tmp_path, lora_on, version):
-    model = make_model(tmp_path, dtype="float16")
+async def test_a_large_fp8_llama_serves_adapters_on_two_gpus_of_1_2(tmp_path, lora_on):
+    sizes = {"hidden_size": 4160, "intermediate_size": 32, "num_hidden_layers": 1}
+    model = make_model(tmp_path, dtype="float16", initializer_range=0.02, **sizes)
     (model / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
-    async with running(version, model, tensor_parallel_size=2) as engine:
-        await check_matches_peft(engine, model, lora_on(model, "all-linear"))
-        assert engine.llm.args.fuses_all_reduce == (version == "1.3.0")
+    async with running("1.2.1", model, tensor_parallel_size=2) as engine:
+        await check_matches_peft(engine, model, lora_on(model, ["down_proj"]))

@@ -4,7 +4,6 @@ The names and defaults are those of upstream's llmapi/llm_args.py, lora_helper.p
 sampling_params.py and executor/request.py.
 """
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -72,20 +71,10 @@ class PytorchArguments(SharedArguments):
     enable_iter_perf_stats: bool = False
     stream_interval: int = 1
     enable_attention_dp: bool = False
+    env_overrides: dict[str, str] = {}  # TensorRT-LLM#9104
     pp_partition: list[int] | None = None
     if not OLD:  # _torch/model_config.py
         model_kwargs: dict = {}
-    _variables: dict
-
-    def model_post_init(self, context):
-        # The workers get the variables as they are now (llmapi/mpi_session.py).
-        self._variables = dict(os.environ)
-
-    @property
-    def fuses_all_reduce(self):
-        """For Llama (_torch/models/modeling_llama.py). Upstream has no such property."""
-        disabled = self._variables.get("TRTLLM_LLAMA_EAGER_FUSION_DISABLED", "0") != "0"
-        return self.tensor_parallel_size > 1 and not disabled
 
 
 @dataclass(slots=True, kw_only=True)

@@ -157,12 +157,14 @@ class Lora:
     def _quantises_activations(self):
         """Llama's fused all-reduce does (_torch/models/modeling_llama.py, TensorRT-LLM#9808).
 
-        Upstream fuses only above a hidden size of 4096. Here every size counts as that large.
+        Only `env_overrides` gets a variable to the workers after the import (executor/worker.py).
         """
         file = Path(self._args.model, "hf_quant_config.json")
         return (
             self._config.model_type == "llama"
-            and self._args.fuses_all_reduce
+            and self._config.hidden_size > 4096
+            and self._args.tensor_parallel_size > 1
+            and self._args.env_overrides.get("TRTLLM_LLAMA_EAGER_FUSION_DISABLED", "0") == "0"
             and file.exists()
             and json.loads(file.read_text())["quantization"]["quant_algo"] in ("FP8", "NVFP4")
         )
