@@ -38,6 +38,7 @@ async def check_matches_peft(engine, model, ref):
     assert [entry.logprob for entry in choice.logprobs] != pytest.approx(base, abs=0.05)
 
 
+@pytest.mark.parametrize("version", [pytest.param("1.2.1", marks=pytest.mark.external), "1.3.0"])
 @pytest.mark.parametrize("family", FAMILIES)
 async def test_further_families_match_peft(tmp_path, lora_on, version, family):
     config, modules = FAMILIES[family]
