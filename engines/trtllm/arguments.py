@@ -1,15 +1,19 @@
 """This module turns flags into the `LLM` constructor's arguments, or refuses them."""
 
+import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from engines.protocol import EngineConfig, StartupError
-from engines.trtllm.capacity import Capacity, choose_capacity, why_no_adapters
+from engines.trtllm.capacity import Capacity, choose_capacity
+from engines.trtllm.dtype import checkpoint_in, choose_dtype
 from engines.trtllm.grammar import GrammarChecker
-from engines.trtllm.model import Model, read_model
+from engines.trtllm.model import Model, Split, read_model
 from engines.trtllm.options import EngineOptions
 from engines.trtllm.releases import Runtime
+from engines.trtllm.targets import why_no_adapters
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,15 +45,20 @@ def check_model(config: EngineConfig, runtime: Runtime) -> None:
     _check(config, model, runtime)
     _max_model_len(config, model)
     _has_fp8_kv_cache(config, model, options)
-    why_no_adapters(model, runtime, options)
+    no_adapters = why_no_adapters(model, _split(config, model), runtime, options)
+    choose_dtype(config, model, runtime, options, adapters=no_adapters is None)
 
 
-def make_arguments(config: EngineConfig, runtime: Runtime) -> LlmArguments:
-    """Read the model's config and settle the constructor's arguments. This call blocks."""
+def make_arguments(config: EngineConfig, runtime: Runtime, scratch: Path) -> LlmArguments:
+    """Read the model's config and settle the constructor's arguments. This call blocks.
+
+    The arguments may name files in `scratch`, so the caller must keep it while the model runs.
+    """
     model, options = read_model(Path(config.model)), EngineOptions(config.options)
     _check(config, model, runtime)
-    gpus = model.gpus or config.tensor_parallel_size * config.pipeline_parallel_size
-    dtype = model.dtype if config.dtype == "auto" else config.dtype
+    split = _split(config, model)
+    no_adapters = why_no_adapters(model, split, runtime, options)
+    dtype = choose_dtype(config, model, runtime, options, adapters=no_adapters is None)
     device, gpu_bytes = _gpu()
     build = model.build or {}
     length = _max_model_len(config, model)
@@ -65,7 +74,7 @@ def make_arguments(config: EngineConfig, runtime: Runtime) -> LlmArguments:
             "prompts into whole KV blocks."
         )
     kwargs: dict[str, Any] = {
-        "model": config.model,
+        "model": str(checkpoint_in(dtype, model, scratch)),
         "trust_remote_code": config.trust_remote_code,
         "tensor_parallel_size": config.tensor_parallel_size,
         "pipeline_parallel_size": config.pipeline_parallel_size,
@@ -80,7 +89,7 @@ def make_arguments(config: EngineConfig, runtime: Runtime) -> LlmArguments:
         for name in runtime.release.pytorch_arguments:
             options.forbid(name, f"{runtime.name} would then give wrong answers")
         kwargs |= runtime.release.pytorch_arguments
-        kwargs |= {"dtype": config.dtype, "max_seq_len": length, "enable_iter_perf_stats": True}
+        kwargs |= {"max_seq_len": length, "enable_iter_perf_stats": True}
         if config.kv_cache_dtype == "fp8":
             kwargs["kv_cache_config.dtype"] = "fp8"
         if grammar_checker.is_usable():
@@ -92,7 +101,7 @@ def make_arguments(config: EngineConfig, runtime: Runtime) -> LlmArguments:
         kwargs["tokenizer"] = config.tokenizer
 
     fp8_kv_cache = _has_fp8_kv_cache(config, model, options)
-    kv_token_bytes = _kv_token_bytes(model, "fp8" if fp8_kv_cache else dtype, gpus)
+    kv_token_bytes = _kv_token_bytes(model, "fp8" if fp8_kv_cache else dtype, split)
     if config.kv_cache_memory is not None:
         if kv_token_bytes is None:
             raise StartupError(
@@ -102,13 +111,18 @@ def make_arguments(config: EngineConfig, runtime: Runtime) -> LlmArguments:
         kwargs["kv_cache_config.max_tokens"] = config.kv_cache_memory // kv_token_bytes
 
     capacity = None
-    if (no_adapters := why_no_adapters(model, runtime, options)) is None:
+    if no_adapters is None:
         capacity = choose_capacity(
-            config, model, runtime, options, dtype=dtype, gpus=gpus, gpu_bytes=gpu_bytes
+            config, model, runtime, options, dtype=dtype, split=split, gpu_bytes=gpu_bytes
         )
         kwargs |= capacity.arguments
         if model.build:
             kwargs["enable_lora"] = True
+        elif runtime.release.fusion_breaks_adapters and _fusion_quantises(model, split):
+            # The workers would not see a variable that this process sets after the import.
+            kwargs["env_overrides.TRTLLM_LLAMA_EAGER_FUSION_DISABLED"] = "1"
+    else:
+        options.drop("lora_config", "peft_cache_config", "loraplex")
     max_prompt = length
     if not options.get("enable_chunked_prefill", paged):
         max_prompt = min(length, tokens, build.get("max_input_len") or length)
@@ -117,7 +131,7 @@ def make_arguments(config: EngineConfig, runtime: Runtime) -> LlmArguments:
         model=model,
         grammar_checker=grammar_checker,
         kwargs=options.over(kwargs),
-        device=device if gpus == 1 else f"{gpus} x {device}",
+        device=device if split.gpus == 1 else f"{split.gpus} x {device}",
         dtype=dtype,
         max_model_len=length,
         max_num_seqs=sequences,
@@ -168,8 +182,17 @@ def _check(config: EngineConfig, model: Model, runtime: Runtime) -> None:
             f"{runtime.name} no longer runs prebuilt engines. Serve the Hugging Face checkpoint, "
             "or use TensorRT-LLM 1.2."
         )
-    if model.build is not None and config.dtype not in ("auto", model.dtype):
-        raise StartupError(f"This engine was built in {model.dtype}. Leave --dtype out.")
+
+
+def _split(config: EngineConfig, model: Model) -> Split:
+    return model.split or Split(config.tensor_parallel_size, config.pipeline_parallel_size)
+
+
+def _fusion_quantises(model: Model, split: Split) -> bool:
+    """Return whether upstream's fused all-reduce would quantise the activations that LoRA reads."""
+    is_large_llama = model.family == "llama" and model.shape and model.shape.hidden > 4096
+    is_float = re.search("FP[48]", model.quantization or "", re.IGNORECASE)
+    return bool(is_large_llama and is_float and split.tensor > 1)
 
 
 def _max_model_len(config: EngineConfig, model: Model) -> int:
@@ -203,11 +226,14 @@ def _has_fp8_kv_cache(config: EngineConfig, model: Model, options: EngineOptions
     return model.fp8_kv_cache if chosen == "auto" else bool(chosen == "fp8")
 
 
-def _kv_token_bytes(model: Model, kv_dtype: str, gpus: int) -> int | None:
+def _kv_token_bytes(model: Model, kv_dtype: str, split: Split) -> int | None:
+    """Return what a token takes on the fullest GPU. No GPU has less than one KV head."""
     if model.shape is None:
         return None
     width = {"fp8": 1, "float32": 4}.get(kv_dtype, 2)
-    return 2 * model.shape.layers * model.shape.kv_heads * model.shape.head_dim * width // gpus
+    layers = math.ceil(model.shape.layers / split.pipeline)
+    heads = math.ceil(model.shape.kv_heads / split.tensor)
+    return 2 * layers * heads * model.shape.head_dim * width
 
 
 def _gpu() -> tuple[str, int | None]:

@@ -128,7 +128,8 @@ class TrtllmEngine:
         config, listener = self._config, self._listener
         listener(Progress("Importing TensorRT-LLM"))
         runtime = await off_loop(import_runtime)
-        arguments = await off_loop(lambda: make_arguments(config, runtime))
+        self._folder = folder = Path(tempfile.mkdtemp(prefix="loraplex-adapters-"))
+        arguments = await off_loop(lambda: make_arguments(config, runtime, folder))
         listener(Progress(f"Loading the model into {runtime.name}"))
         self._executor = executor = Executor(arguments, config.stall_timeout, self._on_failure)
         await executor.start()
@@ -138,9 +139,8 @@ class TrtllmEngine:
         if arguments.capacity is None:
             listener(Progress(f"Serving the base model only. {arguments.no_adapters}"))
         else:
-            self._folder = Path(tempfile.mkdtemp(prefix="loraplex-adapters-"))
             capacity = await probes.without_skipped(executor, arguments.capacity, self._folder)
-            if skipped := ", ".join(sorted(arguments.capacity.projections - capacity.projections)):
+            if skipped := ", ".join(sorted(capacity.left_out)):
                 listener(Progress(f"{runtime.name} skips {skipped}: such adapters are refused"))
             self._store = AdapterStore(
                 capacity,
@@ -200,7 +200,7 @@ class TrtllmEngine:
 
     def _on_stats(self, records: list[Record]) -> None:
         held_by: list[Limit] = sorted(self._parts.places.take_limits())
-        if self._store and self._store.device.waiting:
+        if self._store and self._store.waiting:
             held_by.append("adapter_memory")
         if self._store and self._store.copies.reading:
             held_by.append("adapter_loading")
@@ -252,7 +252,7 @@ def _info(
         adapter_bytes=arguments.capacity.device_bytes if arguments.capacity else None,
         adapter_host_bytes=arguments.capacity.host_bytes if arguments.capacity else None,
         unsupported=translator.unsupported,
-        opted_in=frozenset({"allowed_token_ids", "priority"}),
+        opted_in=frozenset({"allowed_token_ids", "priority", "mix"}),
         quantization=arguments.model.quantization,
         kv_cache_dtype="fp8" if arguments.fp8_kv_cache else "auto",
         not_deterministic_because="TensorRT-LLM's rounding depends on what shares the batch",

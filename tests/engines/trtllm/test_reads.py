@@ -77,7 +77,8 @@ from engines.trtllm import reads
 
 async def main():
     reads.write_normalised = lambda *_: threading.Event().wait()
-    async with reads.Reads(None, pathlib.Path(), 0.01).read(types.SimpleNamespace(version="v")):
+    ref = types.SimpleNamespace(version="v", parts=())
+    async with reads.Reads(None, pathlib.Path(), 0.01).read(ref):
         pass
 
 asyncio.run(main())
@@ -115,7 +116,7 @@ async def test_running_out_of_descriptors_is_not_the_adapters_fault(
     ("option", "value"),
     [
         ("lora_config.max_lora_rank", 16),
-        ("loraplex.adapter_folder_bytes", 100_000),
+        ("loraplex.adapter_folder_bytes", 50_000),
         ("loraplex.adapter_leak_bytes", 100_000),
     ],
 )

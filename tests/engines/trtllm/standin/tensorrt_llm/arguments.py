@@ -1,4 +1,8 @@
-"""The constructor's and a request's arguments. An unknown name or a wrong type is an error."""
+"""The constructor's and a request's arguments. An unknown name or a wrong type is an error.
+
+The names and defaults are those of upstream's llmapi/llm_args.py, lora_helper.py,
+sampling_params.py and executor/request.py.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -56,7 +60,7 @@ class SharedArguments(Strict):
     gather_generation_logits: bool = False
 
 
-_SAMPLERS = ("auto", "TorchSampler", *(["TRTLLMSampler"] if OLD else []))
+_SAMPLERS = ("auto", "TorchSampler", *(["TRTLLMSampler"] if OLD else []))  # TensorRT-LLM#18232
 
 
 class PytorchArguments(SharedArguments):
@@ -66,6 +70,11 @@ class PytorchArguments(SharedArguments):
     disable_overlap_scheduler: bool = False
     enable_iter_perf_stats: bool = False
     stream_interval: int = 1
+    enable_attention_dp: bool = False
+    env_overrides: dict[str, str] = {}  # TensorRT-LLM#9104
+    pp_partition: list[int] | None = None
+    if not OLD:  # _torch/model_config.py
+        model_kwargs: dict = {}
 
 
 @dataclass(slots=True, kw_only=True)
@@ -106,6 +115,7 @@ class SamplingParams:
 
     @property
     def greedy(self):
+        """Leaving all three unset is greedy too (sampling_params.py)."""
         unset = self.temperature is None and self.top_k is None and self.top_p is None
         return unset or self.temperature == 0 or self.top_k == 1 or self.top_p == 0
 
@@ -117,5 +127,5 @@ class LoRARequest:
     lora_path: str = ""
 
     def __post_init__(self):
-        if not Path(self.lora_path).exists():
+        if not Path(self.lora_path).exists():  # executor/request.py
             raise ValueError(f"lora_path ({self.lora_path}) does not exist")
