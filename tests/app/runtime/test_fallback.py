@@ -51,7 +51,7 @@ async def test_tensorrt_llm_is_preferred(tiny_model, tiny_adapters):
     ("version", "family", "check_first", "reason"),
     [
         ("1.4.0", "llama", True, "1.4.0 is not supported"),
-        ("1.3.0", "gpt_neox", False, "serves no adapters on this model"),
+        ("1.3.0", "olmo2", False, "serves no adapters on this model"),
     ],
 )
 async def test_the_native_engine_takes_over(version, family, check_first, reason, tmp_path, caplog):

@@ -110,6 +110,10 @@ class Harness:
             assert reported == pytest.approx(chosen.tolist(), abs=self.tolerance)
 
 
+def tolerance_of(kind):
+    return TOLERANCES.get(kind, STANDIN_TOLERANCE)
+
+
 @asynccontextmanager
 async def running(kind, model, **config):
     """`kind` is "native", a version for the stand-in to play, or "installed" for the real one."""
@@ -128,7 +132,7 @@ async def running(kind, model, **config):
             nullcontext() if kind in ("native", "installed") else standin.installed(kind) as package
         ):
             await engine.start()
-        yield Harness(engine, events, TOLERANCES.get(kind, STANDIN_TOLERANCE), package)
+        yield Harness(engine, events, tolerance_of(kind), package)
     finally:
         await engine.close()
 

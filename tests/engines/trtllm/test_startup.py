@@ -139,7 +139,8 @@ async def test_the_context_shrinks_to_a_small_kv_cache(tiny_model, version):
 async def test_what_a_build_lacks_is_declared_under_its_name(tiny_model, played, lacks):
     async with running(played, tiny_model) as engine:
         unsupported = engine.engine.info.unsupported
-    assert unsupported.keys() == lacks | {"prompt_top_logprobs", "logprob_token_ids"}
+    always = {"prompt_top_logprobs", "logprob_token_ids", "classify", "added_tokens"}
+    assert unsupported.keys() == lacks | always
     assert all(f"TensorRT-LLM {played} " in reason for reason in unsupported.values())
 
 

@@ -155,6 +155,8 @@ def test_a_chat_may_use_the_whole_context_and_reserves_one_stretch_of_it():
     ],
 )
 def test_without_chunked_prefill_the_last_stretch_begins_within_the_longest_prompt(options, end):
-    plan = plan_stretches(chat(1 << 17, temperature=0, **options), len(PROMPT), max_prompt=2 * STRETCH)
+    plan = plan_stretches(
+        chat(1 << 17, temperature=0, **options), len(PROMPT), max_prompt=2 * STRETCH
+    )
     assert plan.at(0) == range(STRETCH)
     assert plan.at(STRETCH) == plan.at(end - 1) == range(STRETCH, end)
