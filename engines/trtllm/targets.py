@@ -69,8 +69,9 @@ def why_no_adapters(
 
 
 def choose_targets(model: Model, split: Split, runtime: Runtime, options: EngineOptions) -> Targets:
-    shape, left_out = model.shape, {}
+    shape = model.shape
     assert shape is not None
+    left_out: dict[str, str] = {}
     if shape.kv_heads % split.tensor:
         # The query projection goes too, because upstream adapts all three or none.
         left_out |= dict.fromkeys(

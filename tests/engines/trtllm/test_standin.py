@@ -24,7 +24,8 @@ def tiny_model(tmp_path_factory):
 async def bare(model, **arguments):
     """Yields a function that asks release 1.2 directly."""
     with standin.installed("1.2.1") as package:
-        llm = await asyncio.to_thread(package.LLM, str(model), lora_config=LORA, **arguments)
+        arguments = {"lora_config": LORA} | arguments
+        llm = await asyncio.to_thread(package.LLM, str(model), **arguments)
 
     async def ask(lora=None, **params):
         request = lora and package.llmapi.LoRARequest("name", 1, str(lora))
@@ -66,6 +67,24 @@ async def test_some_adapters_are_silently_wrong(tiny_model, tmp_path, arguments,
     make_adapter(tiny_model, tmp_path, target_modules=QKV, strength=0.1, **lora)
     async with bare(tiny_model, **arguments) as ask:
         assert await ask(tmp_path) != Oracle(tiny_model, tmp_path).greedy(PROMPT, 8)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "arguments", "is_right"),
+    [
+        ({}, {}, True),
+        ({"head_dim": 32}, {}, False),
+        ({}, {"tensor_parallel_size": 4}, False),
+        ({"num_hidden_layers": 3}, {"pipeline_parallel_size": 2}, False),
+    ],
+    ids=["plain", "o_proj", "KV heads", "stages"],
+)
+async def test_some_shapes_and_splits_are_silently_wrong(tmp_path, sizes, arguments, is_right):
+    model = make_model(tmp_path / "model", dtype="float16", **sizes)
+    lora = make_adapter(model, tmp_path / "lora", target_modules=[*QKV, "o_proj"], strength=0.1)
+    targets = LORA | {"lora_target_modules": [*LORA["lora_target_modules"], "attn_dense"]}
+    async with bare(model, cuda_graph_config=None, lora_config=targets, **arguments) as ask:
+        assert (await ask(lora) == Oracle(model, lora).greedy(PROMPT, 8)) == is_right
 
 
 async def test_an_adapter_with_gaps_breaks_the_forward_pass(tiny_model, tmp_path):
