@@ -137,7 +137,8 @@ async def test_an_urgent_request_takes_the_places_of_a_less_urgent_one(shared):
 )
 async def test_paused_sequences_resume_with_the_same_tokens(shared, sampling):
     shared.needs("seed")
-    large = shared.submit(seeds=range(4), max_tokens=ENDLESS, **sampling)
+    # An engine may reserve all of a sampled choice's max_tokens, and the four must fit together.
+    large = shared.submit(seeds=range(4), max_tokens=ENDLESS // 4, **sampling)
     async with streaming(large) as [stream]:
         await until(lambda: len(stream.choices) == 4)
         await shared.ask(max_tokens=1)
