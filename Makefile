@@ -20,7 +20,7 @@ test-all: test
 	$(INSTALL) --requirement tests/adapters/stores/requirements.txt
 	$(INSTALL) --no-deps trl==1.20.0
 	$(BIN)/pytest -m external $(FLAGS)
-	$(BIN)/python -m tests.engines.trtllm.pins
+	$(BIN)/python -m tests.lowest
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .
