@@ -5,13 +5,13 @@ Every function here blocks.
 """
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from adapters.sources.hub import explain_hub_error
+from adapters.sources.hub_snapshot import HubError, NoSuchRevisionError, Snapshot, get_snapshot
 from engines.overrides import apply_overrides
 from engines.protocol import StartupError
 
@@ -31,6 +31,7 @@ _TOKENIZER = [
     "chat_template.*",
     "additional_chat_templates/*.jinja",
 ]
+_VOCABULARIES = ["tokenizer.json", "vocab.*", "*.model", "*.tiktoken"]
 _CONFIGS = ["generation_config.json", "*quant*.json", RECIPE]
 _SAFETENSORS = ["*.safetensors", "*.safetensors.index.json"]
 _PICKLES = ["pytorch_model*.bin", "pytorch_model.bin.index.json"]
@@ -55,7 +56,7 @@ class Checkpoint:
             return
         for patterns in (_SAFETENSORS, _PICKLES):
             # The Hub's cache names each snapshot after its commit.
-            _download(self.pending, "model", self.folder.name, patterns, _COPIES)
+            _download(self.pending, "model", self.folder.name, patterns, _COPIES, _has_model)
             if any(_is_weights(file.name) for file in self.folder.iterdir()):
                 return
         raise _no_weights(self.pending, [])
@@ -79,9 +80,10 @@ def open_checkpoint(
         raise StartupError(f"The model folder {model} does not exist.")
     else:
         code = ["*.py"] if trust_remote_code else []
-        folder = _download(model, "model", revision, [*_TOKENIZER, *_CONFIGS, *code], _NESTED)
+        patterns = [*_TOKENIZER, *_CONFIGS, *code]
+        snapshot = _download(model, "model", revision, patterns, _NESTED, _has_model)
+        folder, files = snapshot.folder, list(snapshot.listing)
         pending = None if _has_all_weights(folder) else model
-        files = _list_files(model, folder.name) if pending else []
     if _other_formats(files) and not any(map(_is_weights, files)):
         raise _no_weights(model, files)
     if not (folder / "config.json").is_file():
@@ -111,7 +113,16 @@ def resolve_tokenizer(source: str, *, trust_remote_code: bool = False) -> Path:
     if _is_path(source):
         raise StartupError(f"--tokenizer {source} does not exist. Give a folder or a Hub id.")
     code = ["*.py"] if trust_remote_code else []
-    return _download(source, "tokenizer", None, [*_TOKENIZER, *code], _NESTED)
+    return _download(source, "tokenizer", None, [*_TOKENIZER, *code], _NESTED, _has_tokens).folder
+
+
+def resolve_config(model: str) -> Path:
+    """Return the path that has the model's config. For a Hub id, download only that file."""
+    if (path := Path(model).expanduser()).exists():
+        return path
+    if _is_path(model):
+        raise StartupError(f"The model folder {model} does not exist.")
+    return _download(model, "model", None, ["config.json"], [], _has_config).folder
 
 
 def decoder_config(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -167,8 +178,23 @@ def _is_weights(name: str) -> bool:
     return is_pickle or name.endswith((".safetensors", ".engine"))
 
 
+def _has_config(folder: Path) -> bool:
+    return (folder / "config.json").is_file()
+
+
+def _has_tokens(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in _VOCABULARIES)
+
+
+def _has_model(folder: Path) -> bool:
+    """Return whether a cached snapshot can be served while the Hub cannot be asked."""
+    if any(folder.glob("*.index.json")):
+        return _has_config(folder) and _has_all_weights(folder)
+    return _has_config(folder) and any(_is_weights(file.name) for file in folder.iterdir())
+
+
 def _has_all_weights(folder: Path) -> bool:
-    """Return whether a snapshot is complete. The Hub is then not asked, so it may be offline."""
+    """Return whether a snapshot's weights are known to be complete, so that none need fetching."""
     for name in ("model.safetensors", "pytorch_model.bin"):
         if (folder / name).is_file():
             return True
@@ -192,29 +218,18 @@ def _no_weights(model: str, files: list[str]) -> StartupError:
     )
 
 
-def _list_files(repo: str, commit: str) -> list[str]:
-    """Return the repository's file names, or none if the Hub cannot be asked."""
-    from huggingface_hub import list_repo_files
-
-    try:
-        return list_repo_files(repo, revision=commit)
-    except Exception:  # The download of the weights will report what is wrong.
-        return []
-
-
 def _download(
-    repo: str, noun: str, revision: str | None, patterns: list[str], ignored: list[str]
-) -> Path:
-    from huggingface_hub import errors, snapshot_download
-
+    repo: str,
+    noun: str,
+    revision: str | None,
+    patterns: list[str],
+    ignored: list[str],
+    is_usable: Callable[[Path], bool],
+) -> Snapshot:
     try:
-        return Path(
-            snapshot_download(
-                repo, revision=revision, allow_patterns=patterns, ignore_patterns=ignored
-            )
-        )
-    except errors.RevisionNotFoundError:
+        return get_snapshot(repo, revision, patterns, ignored, noun=noun, is_usable=is_usable)
+    except NoSuchRevisionError:
         problem = f"it has no branch, tag or commit {revision!r}. Check --revision."
-    except Exception as error:  # The Hub's client raises its HTTP library's errors too.
-        problem = explain_hub_error(error, noun)
+    except HubError as error:
+        problem = str(error)
     raise StartupError(f"Cannot get the {noun} {repo}: {problem}")

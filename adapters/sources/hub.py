@@ -4,8 +4,9 @@ import re
 from pathlib import Path
 
 from adapters.errors import AdapterError
-from adapters.sources.files import FILES, PICKLE, SAFETENSORS
+from adapters.sources.files import FILES, NPY_CONFIG, NPY_WEIGHTS, PEFT_CONFIG, PICKLE, SAFETENSORS
 from adapters.sources.folders import absolute
+from adapters.sources.hub_snapshot import HubError, get_snapshot
 
 _HUB_ID = re.compile(
     r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?P<subfolder>(/\w[\w.-]*)*)(@(?P<revision>.+))?"
@@ -27,35 +28,29 @@ def fetch_adapter(source: str) -> Path:
         raise AdapterError(f"{source} is neither a folder nor a Hub id such as owner/repo.")
     repo, subfolder, revision = hub_id["repo"], hub_id["subfolder"][1:], hub_id["revision"]
 
-    from huggingface_hub import errors, snapshot_download
+    def is_usable(snapshot: Path) -> bool:
+        return _has_config_and_weights(snapshot / subfolder)
 
     def download(files: list[str]) -> Path:
         patterns = [str(Path(subfolder, file)) for file in files]
-        return Path(snapshot_download(repo, revision=revision, allow_patterns=patterns), subfolder)
+        snapshot = get_snapshot(repo, revision, patterns, noun="repository", is_usable=is_usable)
+        return snapshot.folder / subfolder
 
     try:
         # The pickle is fetched only if needed, since many repositories hold both forms.
         folder = download([file for file in FILES if file != PICKLE])
         if not (folder / SAFETENSORS).exists():
             folder = download([PICKLE])
-        if folder.is_dir():
-            return folder
-        problem = "that repository has no adapter there. Add the subfolder: owner/repo/subfolder."
-    except errors.RevisionNotFoundError:
-        problem = "the repository has no such revision."
-    except Exception as error:  # The Hub's client raises its HTTP library's errors too.
-        problem = explain_hub_error(error, "repository")
-    raise AdapterError(f"Cannot get {source}: {problem}")
+    except HubError as error:
+        raise AdapterError(f"Cannot get {source}: {error}") from None
+    if not folder.is_dir():
+        raise AdapterError(
+            f"Cannot get {source}: that repository has no adapter there. Add the subfolder: "
+            "owner/repo/subfolder."
+        )
+    return folder
 
 
-def explain_hub_error(error: Exception, noun: str) -> str:
-    """Say why a download failed, and what to do. `noun` is what was sought, such as "model"."""
-    from huggingface_hub import errors
-
-    if isinstance(error, errors.GatedRepoError):
-        return "it is gated. Accept its terms on the Hugging Face Hub and set HF_TOKEN."
-    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
-        return f"there is no such folder or Hub {noun}. For a private one, set HF_TOKEN."
-    if isinstance(error, errors.LocalEntryNotFoundError):
-        return "it is not a folder, is not in the cache, and the Hub did not supply it."
-    return f"the download failed: {error}"
+def _has_config_and_weights(folder: Path) -> bool:
+    pairs = [(PEFT_CONFIG, SAFETENSORS), (PEFT_CONFIG, PICKLE), (NPY_CONFIG, NPY_WEIGHTS)]
+    return any(all((folder / name).is_file() for name in pair) for pair in pairs)

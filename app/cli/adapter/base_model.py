@@ -14,14 +14,15 @@ from adapters.spec import ModelSpec
 from adapters.tokens import rowless_token, used_rows
 from app.generation.own_tokenizer import read_added_tokens
 from app.generation.tokenizer import Tokenizer
-from engines.checkpoint import resolve_tokenizer
+from engines.checkpoint import resolve_config, resolve_tokenizer
 from engines.native.models.config import read_spec
 
 
 def load_spec(model: str) -> ModelSpec:
     """Describe the model's modules. Of a Hub id, only the config is fetched."""
+    path = resolve_config(model)
     try:
-        config = AutoConfig.from_pretrained(model, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(path, trust_remote_code=False)
     except Exception as error:  # transformers has no error type of its own for this.
         raise LoraplexError(f"Cannot read the config of the model {model}: {error}") from None
     # The way in which the weights are stored does not change which adapters fit.

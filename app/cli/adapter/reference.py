@@ -26,6 +26,7 @@ from adapters.sources.files import TOKENIZER, find_files, read_text
 from app.cli.adapter.base_model import load_spec
 from app.cli.adapter.convert import convert
 from app.cli.adapter.reference_model import load_reference_model
+from engines.checkpoint import open_checkpoint
 
 TOP = 5
 
@@ -48,8 +49,8 @@ class Reference:
     def __init__(self, model: str, adapter: Path, device: str) -> None:
         self.notes: list[str] = []
         self._name, self._adapter, self._device = model, adapter, device
+        own = adapter if (adapter / TOKENIZER).is_file() else open_checkpoint(model).folder
         with _explained(f"transformers cannot load the base model {model}"):
-            own = adapter if (adapter / TOKENIZER).is_file() else model
             self._tokenizer: Any = AutoTokenizer.from_pretrained(own, trust_remote_code=False)
         self._model, method = load_reference_model(model, device)
         self._resized_to = self._find_resizing()

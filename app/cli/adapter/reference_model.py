@@ -7,6 +7,7 @@ import torch
 from transformers import AutoConfig
 
 from adapters.errors import LoraplexError
+from engines.checkpoint import resolve_checkpoint
 from engines.native.models.hf_config import auto_class
 
 _QUANTIZED_TENSOR = re.compile(r"\.(weight_scale\w*|weight_packed|qweight)$")
@@ -17,9 +18,10 @@ def load_reference_model(name: str, device: str) -> tuple[Any, str | None]:
 
     Quantised weights are expanded, so that PEFT sees ordinary linear layers.
     """
-    method = None
+    # Given a Hub id, transformers would wait for a failing Hub once for every file.
+    folder, method = resolve_checkpoint(name), None
     try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         quantization = getattr(config, "quantization_config", None) or {}
         if quantization:
             method = str(quantization.get("quant_method", "bitsandbytes"))
@@ -29,7 +31,7 @@ def load_reference_model(name: str, device: str) -> tuple[Any, str | None]:
                 quantization["dequantize"] = True
         # The default attention, sdpa, leaves out Gemma 2's soft cap.
         model, loading = auto_class(config).from_pretrained(
-            name,
+            folder,
             config=config,
             dtype=torch.float32,
             attn_implementation="eager",

@@ -16,6 +16,7 @@ from app.cli.adapter.command import commands
 from app.cli.adapter.reference import Reference
 from tests.adapters.families import PROMPT, make_family, make_vision_model, peft_logits
 from tests.adapters.folders import CONFIG, WEIGHTS, cast, edit_config, rename_keys, to_npy, train
+from tests.adapters.hub import failing_hub, fake_hub
 from tests.adapters.serving import ask, cards, check, put
 from tests.support.models import make_model
 from tests.support.server import ROOT, free_port
@@ -127,6 +128,20 @@ def mine(root, versions):
 @pytest.mark.parametrize("flags", [[], ["--chat"]])
 def test_verify_passes_a_server_that_answers_as_peft_does(live, mine, flags):
     assert verify(f"{live.url}/v1", "mine", mine, *flags, code=0).endswith("matches the adapter.\n")
+
+
+def test_the_commands_use_a_cached_model_while_the_hub_is_silent(
+    live, tiny_model, mine, tmp_path, monkeypatch
+):
+    model = ["--model", "owner/model"]
+    with fake_hub("owner/model", tiny_model, tmp_path / "cache", monkeypatch) as fetched:
+        run("inspect", mine, *model)
+        assert fetched == ["config.json"]
+        verify(live.url, "mine", mine, *model, code=0)
+    with failing_hub("silent", tmp_path / "cache", monkeypatch):
+        run("inspect", mine, *model)
+        run("convert", mine, tmp_path / "converted", *model)
+        verify(live.url, "mine", mine, *model, code=0)
 
 
 def test_verify_catches_an_ignored_adapter(live, mine):
