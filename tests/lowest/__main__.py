@@ -20,6 +20,15 @@ TRTLLM_PINS = Path(__file__).with_name("trtllm-1.2.1.txt")
 FOLDER = ROOT / ".venv-lowest"
 PYTHON = FOLDER / "bin" / "python"
 TESTS = ["tests/engines/contract", "tests/engines/trtllm", "tests/app", "tests/adapters"]
+TESTS += [str(file.relative_to(ROOT)) for file in sorted(ROOT.glob("tests/engines/test_*.py"))]
+# Of the native engine's tests, these are quick and lean most on torch, transformers and llguidance.
+TESTS += [
+    "tests/engines/native/sampling",
+    "tests/engines/native/test_parity.py",
+    "tests/engines/native/backends/test_cpu.py",
+    "tests/engines/native/models/test_loading.py",
+    "tests/engines/native/quantization/test_formats.py",
+]
 PARALLEL = ["--numprocesses", "logical", "--maxprocesses", "4", "--dist", "loadfile"]
 
 
