@@ -20,9 +20,9 @@ def grammar_tokenizer(
 ) -> LLTokenizer:
     """Return the tokenizer that grammars are compiled for. This call blocks.
 
-    Text that a grammar forces continues the output, so it must not get the space that some
-    tokenizers put before a text. That space is turned off unless `as_saved` is true. `added` has
-    an adapter's tokens.
+    Text that a grammar forces continues the output, so it must not be padded or cut, or get the
+    space that some tokenizers put before a text. Those are turned off unless `as_saved` is true.
+    `added` has an adapter's tokens.
 
     The `InvalidRequestError` that this raises can be shown to a client.
     """
@@ -31,6 +31,7 @@ def grammar_tokenizer(
         if added:
             _add_tokens(description, added)
         if not as_saved:
+            description.update(padding=None, truncation=None)
             _drop_leading_space(description.get("normalizer"))
             _drop_leading_space(description.get("pre_tokenizer"))
         # llguidance needs room for every token, and Gemma 3 1B has one more than it has rows.
