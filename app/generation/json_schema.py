@@ -1,7 +1,7 @@
 """This module wraps JSON schemas as grammars. The sandbox or the engine refuses a bad one."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from app.generation.plain_schema import is_plain_schema
@@ -18,6 +18,10 @@ _HOLD_SCHEMAS = frozenset(
     {"items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf"}
 )
 _HOLD_NAMED_SCHEMAS = frozenset({"properties", "patternProperties", "$defs", "definitions"})
+_PATTERN_AND_BOUNDS = frozenset(
+    {"pattern", "multipleOf", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
+    | {"minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"}
+)
 
 
 def schema_text(schema: Mapping[str, Any], *, lenient: bool = False) -> str:
@@ -41,16 +45,40 @@ def json_grammar(schema: Mapping[str, Any], *, whitespace_pattern: str | None = 
 
 def without_additional_properties(schema: Any) -> Any:
     """Return a copy in which an object that lists properties has no others, unless it says so."""
+
+    def close(part: dict[str, Any]) -> None:
+        if "properties" in part or "patternProperties" in part:
+            part.setdefault("additionalProperties", False)
+
+    return _edited(schema, close)
+
+
+def without_patterns_and_bounds(schema: Any) -> Any:
+    """Return a copy without the keywords for which llguidance refuses some valid values.
+
+    Even with `lenient` it refuses a pattern that looks ahead, or a bound of the whole int64 range.
+    """
+
+    def loosen(part: dict[str, Any]) -> None:
+        for keyword in _PATTERN_AND_BOUNDS & part.keys():
+            del part[keyword]
+        if part.pop("patternProperties", None):
+            part["additionalProperties"] = True
+
+    return _edited(schema, loosen)
+
+
+def _edited(schema: Any, edit: Callable[[dict[str, Any]], None]) -> Any:
+    """Return a copy in which `edit` has changed the schema itself and every one inside it."""
     if isinstance(schema, list):
-        return list(map(without_additional_properties, schema))
+        return [_edited(part, edit) for part in schema]
     if not isinstance(schema, Mapping):
         return schema
-    closed = dict(schema)
+    copy = dict(schema)
     for keyword, value in schema.items():
         if keyword in _HOLD_SCHEMAS:
-            closed[keyword] = without_additional_properties(value)
+            copy[keyword] = _edited(value, edit)
         elif keyword in _HOLD_NAMED_SCHEMAS and isinstance(value, Mapping):
-            closed[keyword] = {name: without_additional_properties(value[name]) for name in value}
-    if "properties" in schema or "patternProperties" in schema:
-        closed.setdefault("additionalProperties", False)
-    return closed
+            copy[keyword] = {name: _edited(value[name], edit) for name in value}
+    edit(copy)
+    return copy

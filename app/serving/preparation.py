@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from adapters.identity import AdapterRef
+from app.errors import ApiError
 from app.generation import job_builder
 from app.generation.chat.conversation import ChatInput
 from app.generation.chat.reply import ReplyParser
@@ -44,27 +45,40 @@ async def prepare(
             budgeted=request.thinking_token_budget is not None,
         )
         rules = ReplyRules(writer.tokenizer, request, writer.template, writer.shape.form, tags)
-        answer = await offload(rules.answer_grammar, when=request.tool_choice is not None)
-        prompt = await _write_and_check(service, writer, chat, answer)
+        prompt, answer = await _prompt_and_grammar(service, writer, chat, rules)
         continued = chat.messages[-1]["content"] if chat.continue_final_message else None
         start = tags.start_after(prompt, continued) if tags else "closed"
         build = partial(_prepare_chat, service, rules, adapter, prompt, answer, start)
     return await offload(build, when=job_builder.is_long(request.params, [prompt]))
 
 
-async def _write_and_check(
-    service: Service, writer: PromptWriter, chat: ChatInput, answer: Grammar | None
-) -> str:
-    """Return the prompt. The sandbox checks the answer's grammar meanwhile, to save time."""
+async def _prompt_and_grammar(
+    service: Service, writer: PromptWriter, chat: ChatInput, rules: ReplyRules
+) -> tuple[str, Grammar | None]:
+    """Return the prompt and the answer's grammar, which the sandbox checks meanwhile."""
+    answer = await offload(rules.answer_grammar, when=rules.request.tool_choice is not None)
     if answer is None or answer.plain:
-        return await writer.write(chat)
-    checking = asyncio.create_task(service.sandbox.check(for_tokenizer(answer, writer.tokenizer)))
+        return await writer.write(chat), answer
+    checking = asyncio.create_task(_checked(service, rules, answer))
     try:
-        prompt = await writer.write(chat)
-        await checking
+        return await writer.write(chat), await checking
     finally:
         checking.cancel()
-    return prompt
+
+
+async def _checked(service: Service, rules: ReplyRules, answer: Grammar) -> Grammar:
+    """Return the grammar if the sandbox passes it, or else a looser one that it passes."""
+    try:
+        await service.sandbox.check(for_tokenizer(answer, rules.tokenizer))
+        return answer
+    except ApiError as error:
+        if error.status != 400 or rules.request.tool_choice is None:
+            raise
+        loose = await offload(partial(rules.answer_grammar, loose=True))
+        if loose is None or loose == answer:
+            raise
+    await service.sandbox.check(for_tokenizer(loose, rules.tokenizer))
+    return loose
 
 
 def _prepare_text(

@@ -24,8 +24,11 @@ class ReplyRules:
     form: CallFormat
     tags: ThinkingTags | None
 
-    def answer_grammar(self) -> Grammar | None:
-        """Return the grammar for what follows any thought, or None if the model is free there."""
+    def answer_grammar(self, *, loose: bool = False) -> Grammar | None:
+        """Return the grammar for what follows any thought, or None if the model is free there.
+
+        With `loose`, it leaves out the patterns and bounds of the tools that are not strict.
+        """
         choice, answer = self.request.tool_choice, self.request.params.grammar
         if choice is None:
             return answer
@@ -41,7 +44,7 @@ class ReplyRules:
             return None
         return call_grammar(
             self.form,
-            choice.tools,
+            [tool.loosened() for tool in choice.tools] if loose else choice.tools,
             self.tokenizer.added_tokens,
             parallel=choice.parallel,
             optional=choice.optional,

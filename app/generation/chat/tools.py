@@ -2,9 +2,11 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
+
+from app.generation.json_schema import without_patterns_and_bounds
 
 _MORE_KEYS = frozenset(
     {
@@ -37,6 +39,12 @@ class Tool:
             if complete and _MORE_KEYS.isdisjoint(schema):
                 schema["additionalProperties"] = False
         return schema
+
+    def loosened(self) -> "Tool":
+        """Return the tool without the patterns and bounds of its schema, unless it is strict."""
+        if self.strict:
+            return self
+        return replace(self, parameters=without_patterns_and_bounds(self.parameters))
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,10 @@
 import json
+import sys
+from importlib.metadata import version
 
 import jsonschema
 import pytest
+from packaging.version import Version
 
 from tests.app.api.client import CHAT, chat, chat_stream, parts, post, refusal
 from tests.app.api.pieces import ASK, REPLIES, WEATHER
@@ -135,19 +138,62 @@ def test_a_template_that_knows_no_tools_is_told_of_them_in_text(server):
     assert "user\nTool result: wet\nTool result: wet<|im_end|>" in text
 
 
-def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(server):
-    parameters = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
+def tool_of(schema, *, name="f", strict=False):
+    parameters = {"properties": {"a": schema}, "required": ["a"]}
+    function = {"name": name, "parameters": parameters, "strict": strict}
+    return {"type": "function", "function": function}
 
-    def send(strict):
-        tool = {
-            "type": "function",
-            "function": {"name": "f", "parameters": parameters, "strict": strict},
-        }
-        body = {"messages": ASK, "tools": [tool], "tool_choice": "required", "max_tokens": 2}
-        return server.http.post(CHAT, json=body)
 
-    assert send(strict=False).status_code == 200
-    assert "uniqueItems" in refusal(send(strict=True))["message"]
+def require(server, *tools):
+    body = {"messages": ASK, "tools": tools, "tool_choice": "required", "max_tokens": 2}
+    return server.http.post(CHAT, json=body)
+
+
+@pytest.mark.parametrize(
+    ("schema", "words"),
+    [
+        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"type": "string", "pattern": "^(?!a)b"}, "look-around"),
+        ({"type": "array", "items": {"type": "string", "pattern": r"\bx"}}, "lookarounds"),
+        ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, "integer range"),
+        ({"type": "number", "maximum": sys.float_info.max}, "float range"),
+        ({"type": "integer", "multipleOf": 2**40}, "multipleOf"),
+        ({"type": "string", "maxLength": 2**63}, "regex"),
+        ({"type": "object", "patternProperties": {"a": {}, "b": {}}}, "not disjoint"),
+    ],
+)
+def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(server, schema, words):
+    assert require(server, tool_of(schema)).status_code == 200
+    assert words in refusal(require(server, tool_of(schema, strict=True)))["message"]
+
+
+def test_patterns_and_bounds_are_given_up_only_where_they_must_be(server):
+    def values(*tools):
+        body = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
+        choices = chat(server, ASK, **body, n=16, seed=1, max_tokens=60)["choices"]
+        calls = [c["function"] for one in choices for c in one["message"].get("tool_calls", [])]
+        return {json.loads(call["arguments"])["a"] for call in calls if call["name"] == "f"}
+
+    seven = {"type": "integer", "enum": [5, 6, 7, 8, 9], "minimum": 7, "maximum": 7}
+    impossible = tool_of({"type": "string", "pattern": "^(?!a)b"}, name="g")
+    assert values(tool_of(seven)) == {7}
+    assert values(tool_of(seven, strict=True), impossible) == {7}
+    assert {7} != values(tool_of(seven), impossible) <= {5, 6, 7, 8, 9}
+
+
+def test_a_schema_that_is_invalid_is_refused_in_any_tool(server):
+    tool = tool_of({"type": "dict", "pattern": "^(?!a)b"})
+    assert "dict" in refusal(require(server, tool))["message"]
+
+
+def test_the_format_uri_needs_llguidance_1_6_in_a_strict_tool(server):
+    link = {"type": "string", "format": "uri"}
+    assert require(server, tool_of(link)).status_code == 200
+    response = require(server, tool_of(link, strict=True))
+    if Version(version("llguidance")) < Version("1.6"):
+        assert "Unknown format: uri" in refusal(response)["message"]
+    else:
+        assert response.status_code == 200
 
 
 def test_auto_holds_a_model_without_a_format_to_the_one_that_it_is_taught(server):

@@ -114,3 +114,13 @@ def test_references_cannot_multiply_a_grammars_size(writer):
     tool = Tool("f", {"properties": properties, "$defs": {"a": {"type": "integer"}}}, False)
     with pytest.raises(ApiError, match="over the limit of 4 MiB"):
         grammar_for(writer, QWEN_XML, {"f": tool})
+
+
+@every_format
+def test_a_loosened_tool_keeps_parameters_that_are_named_like_keywords(writer, form):
+    properties = {"maximum": {"type": "integer"}, "pattern": {"$ref": "#/$defs/word"}}
+    parameters = {"properties": properties, "required": [*properties]}
+    parameters["$defs"] = {"word": {"type": "string", "pattern": "^(?!a)"}}
+    grammar = grammar_for(writer, form, {"f": Tool("f", parameters, strict=False).loosened()})
+    assert writer.allows(grammar, one_call(form, "f", {"maximum": 1, "pattern": "a"}))
+    assert not writer.allows(grammar, one_call(form, "f", {"maximum": "x", "pattern": "a"}))
