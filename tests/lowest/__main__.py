@@ -11,12 +11,10 @@ import json
 import subprocess
 import sys
 import venv
-from pathlib import Path
 
-from tests.lowest.bounds import PYPROJECT, differences, lower_bounds, tools_for_tests
+from tests.lowest.bounds import PYPROJECT, TRTLLM_PINS, differences, lower_bounds, tools_for_tests
 
 ROOT = PYPROJECT.parent
-TRTLLM_PINS = Path(__file__).with_name("trtllm-1.2.1.txt")
 FOLDER = ROOT / ".venv-lowest"
 PYTHON = FOLDER / "bin" / "python"
 TESTS = ["tests/engines/contract", "tests/engines/trtllm", "tests/app", "tests/adapters"]

@@ -8,6 +8,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 PYPROJECT = Path(__file__).parents[2] / "pyproject.toml"
+TRTLLM_PINS = Path(__file__).with_name("trtllm-1.2.1.txt")
 EXTRAS = ("verify", "stores")
 """Ray needs a newer fastapi than TensorRT-LLM 1.2.1 allows, so its extra is not among these."""
 NOT_FOR_TESTS = {"loraplex", "import-linter", "mypy", "ruff", "types-psutil", "types-regex"}
