@@ -137,6 +137,8 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     """The front end must refuse each of `OPT_IN_FEATURES` that is not listed here."""
     max_lora_rank: int | None = None
     """This is None if an adapter may have any rank, and 0 if the engine serves no adapters."""
+    kv_page_tokens: int | None = None
+    """A KV page, which is vLLM's block, holds this many tokens."""
 
 
 class Grammar(Struct, frozen=True):

@@ -278,6 +278,7 @@ def _describe(setup: Setup, budgets: Budgets, backend: Backend) -> EngineInfo:
         weight_bytes=budgets.weight_bytes,
         kv_cache_bytes=budgets.kv_bytes,
         kv_cache_tokens=budgets.pages * budgets.page_size,
+        kv_page_tokens=budgets.page_size,
         adapter_bytes=budgets.adapter_bytes,
         adapter_host_bytes=budgets.adapter_host_bytes,
         model_impl="fused" if setup.family else "transformers",
