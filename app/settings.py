@@ -243,7 +243,10 @@ class Settings(BaseSettings):
     tenants: Path | None = _flag(
         None, "Server", "FILE", "A TOML file of tenants: their keys, adapters, shares and limits."
     )
-    public_metrics: bool = _flag(False, "Server", None, "/metrics needs no key.")
+    public_metrics: bool = _flag(False, "Server", None, "/metrics and /metrics/router need no key.")
+    public_router_metrics: bool = _flag(
+        False, "Server", None, "Only /metrics/router, for inference routers, needs no key."
+    )
     allowed_origins: list[str] = _flag(
         [], "Server", "ORIGIN", "Let this site's pages call the server; * for any."
     )

@@ -16,6 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from app.api.auth import authenticate
 from app.api.errors import CLIENT_CLOSED, error_response
 from app.api.routes.health import LIVE_PATHS, READY_PATHS
+from app.api.routes.metrics import METRICS_PATH, ROUTER_METRICS_PATH
 from app.api.routes.pages import PAGE_PATHS
 from app.errors import ApiError
 from app.observability.metrics import Metrics, is_servers_fault
@@ -27,7 +28,7 @@ from app.settings import Settings
 
 KEYLESS_PATHS = frozenset({*READY_PATHS, *LIVE_PATHS, *PAGE_PATHS})
 """The pages hold no data. They ask for the key, and send it with their own requests."""
-PROBE_PATHS = KEYLESS_PATHS | {"/metrics", "/dashboard/data"}
+PROBE_PATHS = KEYLESS_PATHS | {METRICS_PATH, ROUTER_METRICS_PATH, "/dashboard/data"}
 """These paths are polled constantly, so they are logged only at the debug level.
 
 A drain does not wait for them, and they are answered until the process exits.
@@ -56,7 +57,9 @@ class RequestMiddleware:
         self._keyring = keyring
         self._keyless_paths = KEYLESS_PATHS
         if settings.public_metrics:
-            self._keyless_paths |= {"/metrics"}
+            self._keyless_paths |= {METRICS_PATH, ROUTER_METRICS_PATH}
+        if settings.public_router_metrics:
+            self._keyless_paths |= {ROUTER_METRICS_PATH}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -112,6 +115,9 @@ class RequestMiddleware:
         # The request's place in the queue is given back, however the route ended.
         if ticket:
             ticket.finish("error" if status >= 500 else "cancelled")
+        if scope["path"] == ROUTER_METRICS_PATH and status == 200:
+            # Twenty lines a second would bury even a debug log.
+            return
         probe = scope["path"] in PROBE_PATHS
         if not probe:
             self._metrics.count_response(status, error_message)

@@ -150,7 +150,9 @@ def _keys(settings: Settings) -> str:
         parts.append("loading and unloading need no admin key")
     needs_key = bool(settings.api_keys or settings.tenants)
     if needs_key and settings.public_metrics:
-        parts.append("/metrics needs no key")
+        parts.append("/metrics and /metrics/router need no key, and show adapters' names")
+    elif needs_key and settings.public_router_metrics:
+        parts.append("/metrics needs a key; /metrics/router needs none, and shows adapters' names")
     elif needs_key:
         parts.append("/metrics needs a key, unless --public-metrics")
     return "; ".join(parts)

@@ -63,7 +63,7 @@ def test_plain_and_hashed_keys_work_and_nothing_else_does(walled):
         assert (refused.status_code, refused.json()["error"]["code"]) == (401, "invalid_api_key")
 
 
-@pytest.mark.parametrize("path", ["/metrics", "/dashboard/data"])
+@pytest.mark.parametrize("path", ["/metrics", "/metrics/router", "/dashboard/data"])
 def test_only_the_operators_keys_watch_the_server(walled, path):
     for key in API_KEY, ADMIN_KEY:
         assert walled.http.get(path, headers=bearer(key)).status_code == 200

@@ -60,6 +60,7 @@ ROUTES = {
     "GET /server_info": Route(),
     "GET /version": Route(),
     "GET /metrics": Route(own=403),
+    "GET /metrics/router": Route(own=403),
     "GET /dashboard/data": Route(own=403),
     "GET /health": Route(),
     "GET /health/live": Route(),

@@ -90,6 +90,7 @@ def test_each_key_works_and_only_metrics_need_none(moved):
 
     assert [status("/v1/models", key) for key in [*KEYS, "overruled"]] == [200, 200, 401]
     assert [status(path, "none") for path in ("/metrics", "/dashboard/data")] == [200, 401]
+    assert status("/metrics/router", "none") == 200
 
 
 def test_every_name_answers_and_replies_and_metrics_use_the_first(moved):
