@@ -53,7 +53,14 @@ class Keyring:
         if self._settings.public_metrics:
             log.warning(
                 "With --public-metrics, anyone who can reach /metrics sees the names and usage of "
-                "all tenants and adapters. Keep tenants from that path at your proxy."
+                "all tenants and adapters, and /metrics/router shows adapters' names too. Keep "
+                "tenants from both paths at your proxy."
+            )
+        elif self._settings.public_router_metrics:
+            log.warning(
+                "With --public-router-metrics, anyone who can reach /metrics/router sees the names "
+                "of all tenants' adapters that are in use. Keep tenants from that path at your "
+                "proxy."
             )
         self._watcher = asyncio.create_task(self._watch(file, text))
 
