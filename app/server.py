@@ -138,6 +138,7 @@ class Server:
     async def close(self) -> None:
         """Fail the running requests and free the engine."""
         self.lifecycle.enter("stopping")
+        self.lifecycle.closed = True
         await self._cleanup.aclose()
 
     def _on_event(self, event: Event) -> None:

@@ -19,6 +19,8 @@ class Lifecycle:
 
     def __init__(self) -> None:
         self.state: State = "starting"
+        self.closed = False
+        """This is true once the server itself has begun to end the requests that are left."""
         self.open_requests = 0
         self.pause = Pause()
         self._idle = asyncio.Event()
