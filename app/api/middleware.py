@@ -15,6 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from app.api.auth import authenticate
 from app.api.errors import CLIENT_CLOSED, error_response
+from app.api.replay import prevent_replay
 from app.api.routes.health import LIVE_PATHS, READY_PATHS
 from app.api.routes.metrics import METRICS_PATH, ROUTER_METRICS_PATH
 from app.api.routes.pages import PAGE_PATHS
@@ -81,6 +82,7 @@ class RequestMiddleware:
                     # A client that keeps its connection would stay with this draining replica.
                     marks.append((b"connection", b"close"))
                 message["headers"] = [*message.get("headers", ()), *marks]
+                prevent_replay(message, headers, state.get("error_code"), lifecycle)
             elif is_servers_fault(status):
                 error_message = _error_message(message.get("body", b""))
             await send(message)
