@@ -8,6 +8,8 @@ metadata:
   name: loraplex
 spec:
   replicas: 2
+  # More than the old pod's grace period and the new one's start-up probe together.
+  progressDeadlineSeconds: 1500
   selector:
     matchLabels: {app.kubernetes.io/name: loraplex}
   strategy:
@@ -39,6 +41,9 @@ spec:
             - {name: LORAPLEX_DRAIN_DELAY, value: "10"}
             - {name: LORAPLEX_DRAIN_TIMEOUT, value: "60"}
             - {name: LORAPLEX_LOG_FORMAT, value: json}
+            # Inference routers send no key. This opens /metrics/router, which shows the names of
+            # the adapters in use, and leaves /metrics behind the key. Without a router, remove it.
+            - {name: LORAPLEX_PUBLIC_ROUTER_METRICS, value: "true"}
             - name: LORAPLEX_API_KEY
               valueFrom:
                 secretKeyRef: {name: loraplex, key: api-key}
@@ -83,6 +88,8 @@ metadata:
   name: loraplex-adapters
 spec:
   # Training jobs write adapter folders here, and every replica notices them.
+  # safetensors makes files that only their owner can read, and fsGroup does not change files that
+  # arrive later. So a job must run as user 10001, or end with `chmod -R a+rX` on its folder.
   accessModes: [ReadWriteMany]
   resources:
     requests: {storage: 100Gi}

@@ -1,11 +1,13 @@
 """deploy/kubernetes.yaml, against Kubernetes' schema and the server's own settings."""
 
+import httpx
 import kubernetes_validate
 import pytest
 import yaml
 
 from app.api.routes.health import LIVE_PATHS, READY_PATHS
 from app.runtime.process import CLOSE_TIMEOUT
+from app.server import Server
 from app.settings import Settings, variable_name
 from tests.deploy.programs import DEPLOY
 
@@ -49,3 +51,20 @@ def test_the_probes_use_routes_that_need_no_key():
 def test_the_grace_period_outlasts_a_drain(settings):
     drain = settings.drain_delay + settings.drain_timeout + CLOSE_TIMEOUT
     assert POD["terminationGracePeriodSeconds"] > drain
+
+
+def test_a_rollout_waits_for_as_long_as_a_pod_may_take_to_stop_and_start():
+    probe = CONTAINER["startupProbe"]
+    longest = (
+        POD["terminationGracePeriodSeconds"] + probe["periodSeconds"] * probe["failureThreshold"]
+    )
+    assert DOCUMENTS["Deployment"]["spec"].get("progressDeadlineSeconds", 600) > longest
+
+
+async def test_only_the_routers_metrics_need_no_key(settings):
+    """The server has not started, so a request that passes the check of its key gets a 503."""
+    transport = httpx.ASGITransport(Server(settings, make_engine=None))
+    async with httpx.AsyncClient(transport=transport, base_url="http://pod") as pod:
+        assert (await pod.get("/metrics/router")).status_code == 503
+        for path in "/metrics", "/dashboard/data", "/v1/models":
+            assert (await pod.get(path)).status_code == 401
