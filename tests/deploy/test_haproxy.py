@@ -7,12 +7,11 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-import httpx
 import pytest
 
-from tests.deploy.programs import answers, edited, find, running
+from tests.deploy.balancer import haproxy, ready
 from tests.support.models import make_adapter
-from tests.support.server import Server, eventually, free_port
+from tests.support.server import Server, eventually
 
 pytestmark = pytest.mark.external
 
@@ -32,32 +31,16 @@ def start_replica(tiny_model, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def replicas(start_replica):
-    servers = [start_replica(), start_replica()]
-    try:
-        for server in servers:
-            server.wait_ready()
+    with ready(start_replica(), start_replica()) as servers:
         yield servers
-    finally:
-        for server in servers:
-            server.stop()
 
 
 @pytest.fixture
-def balancer(replicas, tmp_path):
-    haproxy = find("haproxy", "apt-get install haproxy")
-
+def balancer(replicas):
     @contextmanager
     def start(changes=None):
-        ports = {8080: free_port(), 8001: replicas[0].port, 8002: replicas[1].port}
-        addresses = {f":{old}\n": f":{new}\n" for old, new in ports.items()}
-        (tmp_path / "haproxy.cfg").write_text(edited("haproxy.cfg", addresses | (changes or {})))
-        url = f"http://127.0.0.1:{ports[8080]}"
-        with (
-            running(haproxy, "-f", tmp_path / "haproxy.cfg"),
-            httpx.Client(base_url=url, timeout=120) as client,
-        ):
-            eventually(lambda: answers(f"{url}/health"))
-            yield client
+        with haproxy(replicas, changes) as running:
+            yield running.http
 
     return start
 
@@ -97,6 +80,40 @@ def test_an_adapter_stays_on_one_replica_even_when_its_name_follows_a_long_promp
             body = "{" + " " * padding + json.dumps(request(NAMES[1], 1))[1:]
             client.post("/v1/completions", content=body).raise_for_status()
     assert sorted(now - then for now, then in zip(served(), before, strict=True)) == [0, 4]
+
+
+def nested(depth):
+    return {"a": nested(depth - 1)} if depth else 1
+
+
+@pytest.mark.parametrize(
+    ("body", "used"),
+    [
+        (json.dumps({"model": "客户"}, ensure_ascii=False), 1),
+        (json.dumps({"model": "客户"}), 2),
+        (json.dumps({"metadata": nested(19), "model": "unknown"}), 1),
+        (json.dumps({"metadata": nested(20), "model": "unknown"}), 2),
+        (json.dumps({"model": "unknown", "metadata": nested(20)}), 1),
+        ("{" + " " * 300_000 + '"model": "unknown"}', 2),
+    ],
+    ids=["UTF-8", "escapes", "20 deep", "21 deep", "21 deep after the name", "past the buffer"],
+)
+def test_requests_are_spread_where_haproxy_cannot_read_the_name(balancer, replicas, body, used):
+    def answered():
+        return [replica.metric("loraplex_http_responses_total") for replica in replicas]
+
+    before = answered()
+    with balancer() as client:
+        for _ in range(20):
+            assert client.post("/v1/completions", content=body).json()["error"]["code"]
+    assert sum(now > then for now, then in zip(answered(), before, strict=True)) == used
+
+
+@pytest.mark.parametrize("path", ["/metrics/router", "/metrics/%72outer", "/metrics%2Frouter?a"])
+def test_the_routers_metrics_are_not_passed_on(balancer, replicas, path):
+    assert "vllm:lora_requests_info" in replicas[0].http.get(path).text
+    with balancer() as client:
+        assert client.get(path).status_code == 404
 
 
 def test_a_flood_on_one_adapter_spills_to_the_other_replica(balancer, replicas):
