@@ -20,6 +20,7 @@ from app.api.cors import allow_origins
 from app.api.middleware import RequestMiddleware
 from app.api.openapi import DocumentedApp
 from app.api.routes import all_routers, health, pages
+from app.api.routes.metrics import answer_routers_first
 from app.generation.chat.template_flag import read_template_flag
 from app.observability.metrics import Metrics
 from app.sandbox.client import Sandbox
@@ -131,7 +132,7 @@ class Server:
             self._keyring,
             uploads,
         )
-        self._middleware.app = app
+        self._middleware.app = answer_routers_first(app, service)
         self.lifecycle.enter("ready")
         return service
 

@@ -1,7 +1,5 @@
 """This module declares the Prometheus gauges, which are read from the engine at each scrape."""
 
-from collections.abc import Iterable
-
 from prometheus_client import CollectorRegistry, Gauge
 
 from app.observability.router_series import RouterSeries
@@ -38,20 +36,18 @@ class Gauges:
         self._ready = gauge("ready", "1 while /health answers 200.")
         self._info = gauge("engine_info", "The engine and its limits.", "engine", *_INFO_LABELS)
         self.for_routers = RouterSeries(base_name)
-        registry.register(self.for_routers)
 
     def note_adapter_change(self) -> None:
         """Record that the adapters on the device, or those waited for, may have changed."""
         self.for_routers.note_adapter_change()
 
-    def read(self, engine: Engine, waiting_adapters: Iterable[str], *, ready: bool) -> None:
+    def read(self, engine: Engine, *, ready: bool) -> None:
         """Update the gauges. Each scrape calls this, so that they cost nothing between scrapes."""
         load, info = engine.load, engine.info
         self._ready.set(ready)
         self._info.labels(info.name, *(_text(getattr(info, name)) for name in _INFO_LABELS)).set(1)
         for field, gauge in self._load.items():
             gauge.set(getattr(load, field))
-        self.for_routers.read(engine, waiting_adapters)
 
 
 def _text(value: object) -> str:

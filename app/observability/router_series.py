@@ -1,22 +1,24 @@
-"""This module holds the `vllm:` series, by which inference routers choose a replica."""
+"""This module writes the `vllm:` series, by which inference routers choose a replica.
+
+A router scrapes them 20 times a second, on the event loop that carries every stream. So their text
+is written here, since prometheus_client alone would take a third of a millisecond.
+"""
 
 import time
 from collections.abc import Iterable
 
-from prometheus_client import Metric
-from prometheus_client.core import GaugeMetricFamily
-from prometheus_client.registry import Collector
+from engines.protocol import Engine, EngineInfo, Resident
 
-from engines.protocol import Engine, EngineInfo
+_LORA_HELP = "Adapters on the device and adapters waited for; the time of the last change."
 
 
-class RouterSeries(Collector):
-    """A router scrapes these 20 times a second, so they can be rendered without the rest."""
-
+class RouterSeries:
     def __init__(self, base_name: str) -> None:
-        self._base_name = base_name
-        self._families: list[Metric] = []
-        self._lora_labels: dict[str, str] = {}
+        # TRL's trainer finds only those of vLLM's series that have a label.
+        self._model = _labels(model_name=base_name)
+        self._residents: list[Resident] | None = None
+        self._resident_labels = ""
+        self._lora_labels = ""
         self._lora_changed_at = 0.0
         self._noted_change: float | None = None
 
@@ -24,52 +26,55 @@ class RouterSeries(Collector):
         """Record that the adapters on the device, or those waited for, may have changed."""
         self._noted_change = time.time()
 
-    def read(self, engine: Engine, waiting_adapters: Iterable[str]) -> None:
-        """Take the engine's present state. Each scrape calls this first."""
-        load = engine.load
-        # TRL's trainer finds only those of vLLM's series that have a label.
-        model = {"model_name": self._base_name}
-        # The list is replaced and never changed, because /metrics may be rendering it in a thread.
-        self._families = [
+    def render(self, engine: Engine, waiting_adapters: Iterable[str]) -> bytes:
+        """Return the engine's present state in Prometheus's text format."""
+        load, model = engine.load, self._model
+        self._read_adapters(engine, waiting_adapters)
+        series = (
             _gauge("num_requests_running", "Requests running.", model, load.running),
             _gauge("num_requests_waiting", "Requests waiting.", model, load.waiting),
             _gauge("kv_cache_usage_perc", "KV pages in use, from 0 to 1.", model, load.kv_usage),
             _gauge("cache_config_info", "The size of the KV cache.", _cache_labels(engine.info), 1),
-            self._lora_info(engine, waiting_adapters),
-        ]
+            _gauge("lora_requests_info", _LORA_HELP, self._lora_labels, self._lora_changed_at),
+        )
+        return "".join(series).encode()
 
-    def collect(self) -> list[Metric]:
-        return self._families
-
-    def _lora_info(self, engine: Engine, waiting_adapters: Iterable[str]) -> Metric:
-        on_device = [r for r in engine.residents.values() if r.tier == "device"]
-        labels = {
-            "max_lora": str(_adapter_places(engine.info, [r.nbytes for r in on_device])),
-            "running_lora_adapters": ",".join(sorted({r.name for r in on_device})),
-            "waiting_lora_adapters": ",".join(sorted(waiting_adapters)),
-        }
-        if labels != self._lora_labels:
+    def _read_adapters(self, engine: Engine, waiting_adapters: Iterable[str]) -> None:
+        if (residents := list(engine.residents.values())) != self._residents:
+            on_device = [resident for resident in residents if resident.tier == "device"]
+            self._residents = residents
+            self._resident_labels = _labels(
+                max_lora=_adapter_places(engine.info, [resident.nbytes for resident in on_device]),
+                running_lora_adapters=",".join(sorted({resident.name for resident in on_device})),
+            )
+        waiting = _labels(waiting_lora_adapters=",".join(sorted(waiting_adapters)))
+        if (labels := f"{self._resident_labels},{waiting}") != self._lora_labels:
             self._lora_labels, self._lora_changed_at = labels, self._noted_change or time.time()
         self._noted_change = None
-        text = "Adapters on the device and adapters waited for; the time of the last change."
-        return _gauge("lora_requests_info", text, labels, self._lora_changed_at)
 
 
-def _gauge(name: str, text: str, labels: dict[str, str], value: float) -> Metric:
-    family = GaugeMetricFamily(f"vllm:{name}", text)
-    family.add_sample(family.name, labels, value)
-    return family
+def _gauge(name: str, text: str, labels: str, value: float) -> str:
+    return (
+        f"# HELP vllm:{name} {text}\n# TYPE vllm:{name} gauge\n"
+        f"vllm:{name}{{{labels}}} {float(value)}\n"
+    )
 
 
-def _cache_labels(info: EngineInfo) -> dict[str, str]:
+def _labels(**values: object) -> str:
+    """Return the text between a series' braces. A value of None is left out."""
+    pairs = []
+    for name, value in values.items():
+        if value is not None:
+            text = str(value).replace("\\", r"\\").replace("\n", r"\n").replace('"', r"\"")
+            pairs.append(f'{name}="{text}"')
+    return ",".join(pairs)
+
+
+def _cache_labels(info: EngineInfo) -> str:
     """Return the sizes that the engine knows. Routers need the series, but no one label."""
-    labels = {}
-    if info.kv_cache_tokens is not None:
-        labels["kv_cache_size_tokens"] = str(info.kv_cache_tokens)
-        if info.kv_page_tokens is not None:
-            labels["block_size"] = str(info.kv_page_tokens)
-            labels["num_gpu_blocks"] = str(info.kv_cache_tokens // info.kv_page_tokens)
-    return labels
+    tokens, page = info.kv_cache_tokens, info.kv_page_tokens
+    pages = tokens // page if tokens and page else None
+    return _labels(kv_cache_size_tokens=tokens, block_size=page, num_gpu_blocks=pages)
 
 
 def _adapter_places(info: EngineInfo, sizes: list[int]) -> int:

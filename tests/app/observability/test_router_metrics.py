@@ -5,7 +5,6 @@ from types import SimpleNamespace
 
 import httpx
 import pytest
-from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from app.observability.router_series import RouterSeries
@@ -72,9 +71,9 @@ def test_the_pages_that_it_reports_make_up_the_kv_cache(routed):
 def test_an_engine_that_does_not_know_its_cache_still_has_every_series():
     sizes = {"vocab_size": 1, "max_model_len": 1, "max_num_seqs": 1, "max_num_batched_tokens": 1}
     info = EngineInfo(name="other", device="cpu", dtype="float32", **sizes)
-    series, name = RouterSeries("base"), 'quote"\\\nname'
-    series.read(SimpleNamespace(info=info, load=Load(), residents={}), [name])
-    found = parsed(generate_latest(series).decode())
+    engine, name = SimpleNamespace(info=info, load=Load(), residents={}), 'quote"\\\nname'
+    found = parsed(RouterSeries(name).render(engine, [name]).decode())
+    assert found["vllm:num_requests_running"].labels == {"model_name": name}
     assert found.keys() == NAMES
     assert found["vllm:lora_requests_info"].labels["waiting_lora_adapters"] == name
 

@@ -51,7 +51,7 @@ async def test_trl_finds_the_gauges_by_which_it_sizes_its_rollouts(http, service
     text = (await http.get("/metrics")).text
     for name in "kv_cache_usage_perc", "num_requests_waiting", "num_requests_running":
         assert f'\nvllm:{name}{{model_name="base"}} ' in text
-    (size,) = re.findall(r'\nvllm:cache_config_info\{.*kv_cache_size_tokens="(\d+)"', text)
+    (size,) = re.findall(r'\nvllm:cache_config_info\{kv_cache_size_tokens="(\d+)"', text)
     assert int(size) == service.engine.info.kv_cache_tokens
 
 
