@@ -112,6 +112,10 @@ class AdapterFolders:
         answers that neither version gives.
         """
         seen = await self.state(name, folder)
+        # An upload takes its place whole. Waiting for another replica's uploads to pause would keep
+        # an old version in service for as long as they go on.
+        if seen.ref and self._upload_dir and Path(seen.ref.path).is_relative_to(self._upload_dir):
+            return seen
         for _ in range(2):
             if not seen.ref:
                 return seen
