@@ -128,6 +128,17 @@ def test_a_dashboard_panel_has_data(overloaded, panel):
         assert eventually(lambda expression=expression: query(overloaded, expression))
 
 
+def test_prometheus_and_promtool_read_the_routers_series(overloaded, throttled):
+    for name in "vllm:num_requests_waiting", 'vllm:cache_config_info{block_size!=""}':
+        assert eventually(lambda name=name: query(overloaded, name))
+    text = throttled.http.get("/metrics/router").text
+    command = [find("promtool", INSTALL), "check", "metrics"]
+    done = subprocess.run(command, input=text, capture_output=True, text=True)
+    complaints = (done.stdout + done.stderr).splitlines()
+    assert len(complaints) == text.count("# TYPE") == 5
+    assert all(line.endswith("should not contain ':'") for line in complaints)
+
+
 def test_promtool_objects_only_to_the_names_that_routers_expect(overloaded, throttled):
     eventually(lambda: throttled.metric("loraplex_requests_total", outcome="ok"))
     done = subprocess.run(
