@@ -82,7 +82,8 @@ class RequestMiddleware:
                 error_message = _error_message(message.get("body", b""))
             await send(message)
 
-        path = scope["path"]
+        # Under a prefix, such as Ray's, the routes are matched against the rest of the path.
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
         refusal = None if path in self._keyless_paths else self._identify(headers, state)
         if refusal is None and path not in PROBE_PATHS:
             refusal = lifecycle.refusal()
@@ -96,7 +97,7 @@ class RequestMiddleware:
         finally:
             # The HTTP server's `send` refers to the scope, so this would be a reference cycle.
             del state["direct_send"]
-            self._record(scope, status, error_message)
+            self._record({**scope, "path": path}, status, error_message)
 
     def _identify(self, headers: Headers, state: dict[str, Any]) -> ApiError | None:
         """Put the request's owner where `tenant_of` finds it, or return the refusal."""
