@@ -3,35 +3,52 @@
     serve run app.ray_serve:build model=MODEL adapters=DIR replicas=2
 
 Ray routes by a header that OpenAI's clients do not send, so a small ingress reads `model` from the
-body and passes the request on. Each replica is the whole server, called as an ASGI app.
+body and passes the request on. Each replica is the whole server, called as an ASGI app. Ray holds
+no request back, so each one waits, or is refused, in a replica's own queue.
 """
 
 import asyncio
+import logging
 import zlib
 from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import aclosing
 from functools import partial
 from typing import Any
+from urllib.parse import quote
 
 import msgspec
 from pydantic import BaseModel, Field, ValidationError
 from ray import serve
+from ray.serve.config import RequestRouterConfig
 from starlette.requests import Request
-from starlette.responses import Response, StreamingResponse
-from starlette.types import Message, Scope
+from starlette.responses import JSONResponse, RedirectResponse, Response
+from starlette.types import ASGIApp, Message, Scope
 
 from adapters.errors import LoraplexError
 from app.api import limits
+from app.api.errors import error_response
+from app.cluster import roster
+from app.cluster.addresses import LIST_PATH, Address, scrape_targets, split_path
+from app.cluster.relay import as_response, call_app
+from app.cluster.router import AdapterRouter
+from app.errors import ApiError
 from app.observability.logs import configure_logs
 from app.runtime.engine_choice import make_engine
 from app.server import Server
 from app.serving.names import without_base
 from app.settings import Settings
+from engines.protocol import Engine, EngineError
 
 ROUTING_KEYS = 4096
-"""Ray keeps state and metric series for each key, so clients' names are hashed to this many."""
+"""Clients' names are hashed to this many keys, so that Ray's state and logs hold none of them."""
 KEYS_PER_REPLICA = 512
+"""This is kept because it was released. A replica now serves any number of keys."""
+_UNLIMITED = 1_000_000
+"""Ray queues requests beyond a deployment's `max_ongoing_requests`, which cannot be turned off."""
 _SCOPE_KEYS = ("type", "http_version", "method", "scheme", "path", "query_string", "headers")
 _RAYS_OWN = {"host", "port", "keep_alive", "drain_delay"}
+
+log = logging.getLogger("loraplex")
 
 
 class Placement(BaseModel, frozen=True):
@@ -41,7 +58,7 @@ class Placement(BaseModel, frozen=True):
     cpus: float = Field(2, ge=0)
     gpus: float | None = Field(None, ge=0)
     max_ongoing_requests: int = Field(128, gt=0)
-    """Once a replica has this many requests, Ray sends its adapters' requests to the others."""
+    """Once a replica has this many open requests, its adapters' requests go to the others."""
 
 
 class _MixedAdapter(msgspec.Struct):
@@ -54,9 +71,9 @@ class _Names(msgspec.Struct):
 
 
 def routing_key(body: bytes, base_name: str, aliases: Sequence[str] = ()) -> str:
-    """Return the key by which Ray routes a request to a replica that has its adapter.
+    """Return the key by which a request is routed to the replica that has its adapter.
 
-    The key is empty if the body names no adapter, and Ray then chooses by load. `aliases` are
+    The key is empty if the body names no adapter, and the choice is then by load. `aliases` are
     the base model's other names.
     """
     try:
@@ -77,27 +94,69 @@ def routing_key(body: bytes, base_name: str, aliases: Sequence[str] = ()) -> str
 class Ingress:
     """The ingress passes each request to a replica, which it picks by the request's adapter."""
 
-    def __init__(self, replicas: Any, base_name: str, aliases: Sequence[str] = ()) -> None:
-        self._replicas = replicas
+    def __init__(
+        self,
+        replicas: Any,
+        base_name: str,
+        aliases: Sequence[str] = (),
+        settings: Settings | None = None,
+    ) -> None:
+        """With `settings`, it answers as a starting server does while no replica is running."""
+        # This call makes Ray build the router, which fills the roster.
+        self._replicas = replicas.options(stream=True)
         self._base_name = base_name
         self._aliases = aliases
+        self._standby = None
+        if settings:
+            self._standby = Server(settings, partial(make_engine, settings.engine))
 
     async def __call__(self, request: Request) -> Response:
-        received = bytearray()
-        async for chunk in request.stream():
-            received += chunk
-            if len(received) > limits.BODY_BYTES:
-                # This much is enough for the replica to answer 413.
-                break
-        body = bytes(received)
-        key = routing_key(body, self._base_name, self._aliases)
+        address = split_path(request.scope["path"], request.scope.get("root_path", ""))
+        if not address.route:
+            # The pages' addresses are relative, so they need the slash after a prefix.
+            return RedirectResponse(f"./{quote(address.root.rpartition('/')[2])}/")
         scope = {name: request.scope[name] for name in _SCOPE_KEYS}
-        parts = self._replicas.options(stream=True, multiplexed_model_id=key).remote(scope, body)
+        scope |= {"root_path": address.root, "replica": address.replica}
+        if address == Address(address.root, LIST_PATH) and request.method == "GET":
+            return await self._list_replicas(scope, request.url.netloc)
+        body = await _read_body(request)
+        return await self._forward(scope, body, self._key(address, body))
+
+    def _key(self, address: Address, body: bytes) -> str:
+        names = roster.names or []
+        if address.replica:
+            # Any replica can say that a name is unknown.
+            return address.replica if address.replica in names else ""
+        if address.route == "/dashboard/data" and names:
+            # The page joins its answers into one timeline, so they must come from one replica.
+            return names[0]
+        return routing_key(body, self._base_name, self._aliases)
+
+    async def _forward(self, scope: Scope, body: bytes, key: str) -> Response:
+        if self._standby and not roster.names:
+            # Ray would hold the request, even a health check, until a replica has loaded its model.
+            return await as_response(call_app(self._standby, scope, body))
         # When a client leaves, Ray cancels this call, and with it the replica's.
-        start = await anext(parts)
-        response = StreamingResponse(parts, start["status"])
-        response.raw_headers = start["headers"]
-        return response
+        parts = self._replicas.options(multiplexed_model_id=key).remote(scope, body)
+        return await as_response(parts)
+
+    async def _list_replicas(self, scope: Scope, host: str) -> Response:
+        """List the replicas to those who may read /metrics. Only a replica knows who they are."""
+        prefix = scope["root_path"]
+        trial = await self._forward(scope | {"path": f"{prefix}/metrics"}, b"", "")
+        if trial.status_code != 200:
+            return trial
+        return JSONResponse(scrape_targets(host, prefix, roster.names or []))
+
+
+async def _read_body(request: Request) -> bytes:
+    received = bytearray()
+    async for chunk in request.stream():
+        received += chunk
+        if len(received) > limits.BODY_BYTES:
+            # This much is enough for the replica to answer 413.
+            break
+    return bytes(received)
 
 
 class Replica:
@@ -107,41 +166,32 @@ class Replica:
         # Ray awaits an actor's `__init__`, so it can be a coroutine.
         configure_logs(settings.log_format, settings.log_level)
         self._server = Server(settings, partial(make_engine, settings.engine))
-        name = serve.get_replica_context().replica_id.unique_id.encode()
-        # A name goes to the replica that last served it, so this would tell of others' adapters.
-        self._marks = [] if settings.tenants else [(b"x-loraplex-replica", name)]
+        self._name = serve.get_replica_context().replica_id.unique_id
+        # With its name, a tenant could aim at one replica, and see when others keep it busy.
+        self._marks = [] if settings.tenants else [(b"x-loraplex-replica", self._name.encode())]
         try:
             service = await self._server.start()
         except BaseException:
             await self._server.close()
             raise
-        self._failure = asyncio.create_task(service.engine.failed())
+        self._failure = asyncio.create_task(self._await_failure(service.engine))
 
-    @serve.multiplexed(max_num_models_per_replica=KEYS_PER_REPLICA)  # type: ignore[untyped-decorator]
-    async def _claim(self, key: str) -> str:
-        """Make Ray route this key to this replica. The engine's own cache holds the weights."""
-        return key
+    async def _await_failure(self, engine: Engine) -> EngineError:
+        error = await engine.failed()
+        # Ray acts only after three failed checks, and /health must not answer 200 until then.
+        self._server.lifecycle.enter("failed")
+        log.error("%s", " ".join(str(error).split()))
+        return error
 
     async def __call__(self, scope: Scope, body: bytes) -> AsyncIterator[Message | bytes]:
         """Yield the message that starts the response, then the parts of its body."""
-        if key := serve.get_multiplexed_model_id():
-            await self._claim(key)
-        inbox: asyncio.Queue[Message] = asyncio.Queue()
-        outbox: asyncio.Queue[Message | None] = asyncio.Queue()
-        inbox.put_nowait({"type": "http.request", "body": body})
-        call = asyncio.create_task(self._server(scope, inbox.get, outbox.put))
-        call.add_done_callback(lambda _: outbox.put_nowait(None))
-        try:
-            while message := await outbox.get():
-                if message["type"] == "http.response.start":
-                    # Ray's proxy sends the request's id back itself.
-                    headers = [pair for pair in message["headers"] if pair[0] != b"x-request-id"]
-                    yield {**message, "headers": [*headers, *self._marks]}
-                elif part := message.get("body"):
-                    yield part
-            await call
-        finally:
-            inbox.put_nowait({"type": "http.disconnect"})
+        app: ASGIApp = self._server
+        if scope.get("replica") not in (None, self._name):
+            message = f"No replica of that name is running. GET {LIST_PATH} lists those that are."
+            app = error_response(ApiError(message, status=404, code="replica_not_found"))
+        async with aclosing(call_app(app, scope, body, self._marks)) as parts:
+            async for part in parts:
+                yield part
 
     async def check_health(self) -> None:
         """Raise if the engine has failed, so that Ray replaces this replica."""
@@ -174,21 +224,27 @@ def build(arguments: Mapping[str, Any]) -> Any:
     if gpus is None:
         devices = settings.tensor_parallel_size * settings.pipeline_parallel_size
         gpus = 0 if settings.device == "cpu" else devices
+    # An adapter spills to another replica before its own would refuse it.
+    adapters_queue = settings.max_queue_per_adapter or (settings.max_queue + 1) // 2
+    spill_at = min(placement.max_ongoing_requests, adapters_queue, settings.max_queue)
     replicas = serve.deployment(
         Replica,
         num_replicas=placement.replicas,
-        max_ongoing_requests=placement.max_ongoing_requests,
+        max_ongoing_requests=_UNLIMITED,
+        request_router_config=RequestRouterConfig(
+            request_router_class=AdapterRouter, request_router_kwargs={"spill_at": spill_at}
+        ),
         ray_actor_options={"num_cpus": placement.cpus, "num_gpus": gpus},
         graceful_shutdown_timeout_s=settings.drain_timeout,
-        health_check_period_s=2,
+        health_check_period_s=0.5,
     )
     ingress = serve.deployment(
         Ingress,
         # Every chunk passes through the ingress, so it grows with the replicas.
         num_replicas=placement.replicas,
-        max_ongoing_requests=settings.max_queue,
+        max_ongoing_requests=_UNLIMITED,
         ray_actor_options={"num_cpus": 0},
         graceful_shutdown_timeout_s=settings.drain_timeout,
     )
     base_name, *aliases = settings.base_names
-    return ingress.bind(replicas.bind(settings), base_name, aliases)
+    return ingress.bind(replicas.bind(settings), base_name, aliases, settings)
