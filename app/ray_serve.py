@@ -29,7 +29,7 @@ from app.api import limits
 from app.api.errors import error_response
 from app.cluster import roster
 from app.cluster.addresses import LIST_PATH, Address, scrape_targets, split_path
-from app.cluster.relay import as_response, call_app
+from app.cluster.relay import Relay, as_response
 from app.cluster.router import AdapterRouter
 from app.errors import ApiError
 from app.observability.logs import configure_logs
@@ -135,7 +135,7 @@ class Ingress:
     async def _forward(self, scope: Scope, body: bytes, key: str) -> Response:
         if self._standby and not roster.names:
             # Ray would hold the request, even a health check, until a replica has loaded its model.
-            return await as_response(call_app(self._standby, scope, body))
+            return await as_response(Relay().call(self._standby, scope, body))
         # When a client leaves, Ray cancels this call, and with it the replica's.
         parts = self._replicas.options(multiplexed_model_id=key).remote(scope, body)
         return await as_response(parts)
@@ -168,7 +168,8 @@ class Replica:
         self._server = Server(settings, partial(make_engine, settings.engine))
         self._name = serve.get_replica_context().replica_id.unique_id
         # With its name, a tenant could aim at one replica, and see when others keep it busy.
-        self._marks = [] if settings.tenants else [(b"x-loraplex-replica", self._name.encode())]
+        marks = [] if settings.tenants else [(b"x-loraplex-replica", self._name.encode())]
+        self._relay = Relay(marks)
         try:
             service = await self._server.start()
         except BaseException:
@@ -189,7 +190,7 @@ class Replica:
         if scope.get("replica") not in (None, self._name):
             message = f"No replica of that name is running. GET {LIST_PATH} lists those that are."
             app = error_response(ApiError(message, status=404, code="replica_not_found"))
-        async with aclosing(call_app(app, scope, body, self._marks)) as parts:
+        async with aclosing(self._relay.call(app, scope, body)) as parts:
             async for part in parts:
                 yield part
 

@@ -222,7 +222,7 @@ def prometheus(url, tmp_path):
     (tmp_path / "key").write_text(KEY)
     job = job.replace("http://127.0.0.1:8000", url)
     job = job.replace("/etc/prometheus/loraplex-api-key", str(tmp_path / "key"))
-    (tmp_path / "prometheus.yml").write_text("global: {scrape_interval: 2s}\n" + job)
+    (tmp_path / "prometheus.yml").write_text("global: {scrape_interval: 5s}\n" + job)
     address = f"127.0.0.1:{free_port()}"
     flags = [f"--config.file={tmp_path}/prometheus.yml", f"--storage.tsdb.path={tmp_path}/data"]
 

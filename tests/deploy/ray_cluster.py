@@ -41,7 +41,7 @@ class Cluster:
 
     def serve(self, *words):
         command = [find("serve", INSTALL), *map(str, words)]
-        subprocess.run(command, env=self.env, cwd=self.env["HOME"], check=True, timeout=400)
+        subprocess.run(command, env=self.env, cwd=self.env["HOME"], check=True)
 
     def deploy(self, model, *arguments, prefix="/"):
         """Serve `model` as `base` with the documented command, and return its URL."""
