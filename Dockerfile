@@ -1,4 +1,4 @@
-# Two images. docs/docker.md says how to run them.
+# Two images. docs/operations.md says how to run them.
 #   docker build --target trtllm -t loraplex:trtllm .
 #   docker build --target native -t loraplex:native .
 

@@ -1,4 +1,4 @@
-"""These are the limits on work in the sandbox. docs/sharing.md lists them."""
+"""These are the limits on work in the sandbox. docs/tenants.md lists them."""
 
 QUICK_SECONDS = 0.03
 MEDIUM_SECONDS = 0.3
