@@ -35,7 +35,7 @@ FOREIGN_VARIABLES = {
 }
 NOT_ROUTES = {
     "folders": "/cache /cache/huggingface /dev/shm /opt/nvidia/nvidia_entrypoint.sh",
-    "parts of routes": "/v1 /versions/1",
+    "parts of routes": "/v1 /versions/1 /llm",
     "vLLM": "/inference/v1/generate",
 }
 READERS_FILES = {
@@ -113,12 +113,21 @@ def code_of(page):
     return "\n".join(page.spans + [block.text for block in page.blocks])
 
 
+@cache
+def has_ray_routes():
+    """Ray is an extra, so its ingress is read instead of started."""
+    return '"/replicas' in source_text("app/")
+
+
 def unknown_routes(page, server):
     """Each route is called with no body and no key, so the server refuses whatever would act."""
     routes = [re.fullmatch(r"(?:([A-Z]+) )?(/[\w/{}.-]*)", span) for span in page.spans]
     named = {route.groups() for route in routes if route and route[2] not in listed(NOT_ROUTES)}
     named |= {(None, path) for path in re.findall(r":8000(/[\w/.-]+)", code_of(page))}
     for method, path in named - {(None, "/v1")}:
+        # Only Ray's ingress has this route. Below a replica's name are that replica's routes.
+        if (under_ray := re.fullmatch(r"/replicas(?:/NAME(.*))?", path)) and has_ray_routes():
+            path = under_ray[1] or "/health"
         response = server.http.request(method or "GET", re.sub(r"{\w+}", "red", path))
         has_no_route = response.status_code == 404 and "model_not_found" not in response.text
         if has_no_route or (method and response.status_code == 405):
