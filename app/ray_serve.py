@@ -143,7 +143,7 @@ class Ingress:
     async def _list_replicas(self, scope: Scope, host: str) -> Response:
         """List the replicas to those who may read /metrics. Only a replica knows who they are."""
         prefix = scope["root_path"]
-        trial = await self._forward(scope | {"path": f"{prefix}/metrics"}, b"", "")
+        trial = await self._forward({**scope, "path": f"{prefix}/metrics"}, b"", "")
         if trial.status_code != 200:
             return trial
         return JSONResponse(scrape_targets(host, prefix, roster.names or []))

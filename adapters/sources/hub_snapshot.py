@@ -61,7 +61,7 @@ def get_snapshot(
     `noun` is what messages call the repository, such as "model".
     """
     from huggingface_hub import constants, errors, snapshot_download
-    from huggingface_hub.utils import filter_repo_objects
+    from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
 
     def download(*, local_files_only: bool) -> Path:
         folder = snapshot_download(
