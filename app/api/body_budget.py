@@ -19,6 +19,7 @@ class Charge:
     """A charge is the bytes that one body holds of the budget."""
 
     size: int = 0
+    is_huge: bool = False
 
 
 class BodyBudget:
@@ -55,15 +56,25 @@ class BodyBudget:
             raise _over_budget()
         self._uploads.move_to_end(charge)
         extra = body_bytes - limits.SMALL_BODY_BYTES - charge.size
-        share = _HUGE_BODIES_SHARE if body_bytes > _HUGE_BODY_BYTES else 1
+        charge.is_huge = body_bytes > _HUGE_BODY_BYTES
+        share = _HUGE_BODIES_SHARE if charge.is_huge else 1
         while self.used + extra > share * limits.BODIES_BYTES:
-            silent, timeout = self._uploads.popitem(last=False)
+            silent = self._next_to_give_way(charge)
+            timeout = self._uploads.pop(silent)
             if silent is charge:
                 raise _over_budget()
             self._release(silent)
             timeout.reschedule(0)
         charge.size += extra
         self.used += extra
+
+    def _next_to_give_way(self, growing: Charge) -> Charge:
+        """Return the longest silent upload. A huge one spares ordinary ones within their share."""
+        if growing.is_huge:
+            ordinary_bytes = sum(upload.size for upload in self._uploads if not upload.is_huge)
+            if ordinary_bytes <= (1 - _HUGE_BODIES_SHARE) * limits.BODIES_BYTES:
+                return next(upload for upload in self._uploads if upload.is_huge)
+        return next(iter(self._uploads))
 
     def _release(self, charge: Charge) -> None:
         self.used -= charge.size

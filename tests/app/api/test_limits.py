@@ -112,6 +112,30 @@ async def test_stalled_uploads_give_way_and_the_budget_comes_back(http, monkeypa
     assert budget.used == 0
 
 
+@pytest.mark.parametrize(("ordinary", "statuses"), [(1, [200, 503]), (3, [503, 503, 200, 503])])
+async def test_huge_bodies_leave_ordinary_uploads_their_quarter(
+    http, monkeypatch, ordinary, statuses
+):
+    monkeypatch.setattr(limits, "BODIES_BYTES", 4 * 2**20)
+    budget, finish, uploads = body_module._BUDGET, asyncio.Event(), []
+
+    def padded(size):
+        return json.dumps(SHORT_CHAT).encode() + b" " * size
+
+    async def stalled(size):
+        yield padded(size)
+        await finish.wait()
+
+    for size in [600_000] * ordinary + [1_200_000]:
+        used = budget.used
+        uploads.append(asyncio.create_task(http.post(CHAT, content=stalled(size))))
+        await until(lambda used=used: budget.used > used)
+    assert (await http.post(CHAT, content=padded(2_000_000))).status_code == 200
+    finish.set()
+    assert [(await upload).status_code for upload in uploads] == statuses
+    assert budget.used == 0
+
+
 async def test_a_body_is_charged_until_its_answer_is_sent(running, http, monkeypatch):
     monkeypatch.setattr(limits, "BODIES_BYTES", 2**19)
     large, statuses = SHORT_CHAT | {"user": " " * 400_000}, []
