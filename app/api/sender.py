@@ -45,6 +45,11 @@ class Sender:
             pass
         self._expire()
 
+    def close(self) -> None:
+        """Stop the timer, which would keep the ended request in memory until it fires."""
+        if self._timer:
+            self._timer.cancel()
+
     def _check(self) -> None:
         self._timer = None
         if self._sending_since is None:

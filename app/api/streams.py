@@ -85,6 +85,7 @@ class Reply(Response):
                     await answer(Request(scope, receive), sender)
                 finally:
                     watcher.cancel()
+                    sender.close()
         except TimeoutError:
             if not timeout.expired():
                 raise
