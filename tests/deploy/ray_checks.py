@@ -242,8 +242,10 @@ def prometheus(url, tmp_path):
 def test_the_shipped_alerts_and_panels_work_on_each_replicas_series(http, prometheus):
     names = set(replica_names(http))
     eventually(lambda: prometheus("loraplex_ready") == dict.fromkeys(names, 1), timeout=60)
+    # A short reply can reach the front end in one piece, and then has no time between tokens.
+    long = {"max_tokens": 200, "ignore_eos": True}
     for number, name in enumerate(names):
-        complete(http, "red", root=f"/replicas/{name}", n=2 + number).raise_for_status()
+        complete(http, "red", root=f"/replicas/{name}", n=2 + number, **long).raise_for_status()
     for name in names:
         page = http.get(f"/replicas/{name}/metrics").text
         steps = float(re.search(r"^loraplex_step_requests_count (.*)", page, re.MULTILINE)[1])
@@ -331,7 +333,7 @@ def test_keys_open_paths_and_redirects_work_under_a_prefix(cluster, small):
             assert httpx.get(root + path).status_code == 401
         for path, end in {"": "/dashboard", "/": "/dashboard", "/docs/": "/docs"}.items():
             assert httpx.get(root + path, follow_redirects=True).url == root + end
-        assert small.get(f"{root}/v1/models/", follow_redirects=True).url == f"{root}/v1/models"
+        assert small.get(f"{root}/metrics/", follow_redirects=True).url == f"{root}/metrics"
         schema = root.removeprefix(cluster.url) + "/openapi.json"
         assert f"'{schema}'" in small.get(f"{root}/docs/swagger").text
 
@@ -346,7 +348,7 @@ def test_the_pages_fetch_their_data_under_a_prefix(cluster, small, browser):  # 
     page.wait_for_selector("#model:has-text('base')")
     with page.expect_response(f"{cluster.url}/llm/openapi.json"):
         page.goto(f"{cluster.url}/llm/docs")
-    page.wait_for_selector("text=/v1/chat/completions")
+    page.get_by_text("/v1/chat/completions").first.wait_for()
     page.close()
 
 
