@@ -2,6 +2,7 @@
 
 import json
 import re
+from importlib.metadata import version
 
 import pytest
 
@@ -34,7 +35,7 @@ def texts(server, **fields):
         ("json", json.dumps(CLOSED_FLAG), r'\{"ok": (true|false)\}'),
         ("regex", r"\d{2}/[a-c]\n", r"[0-9]{2}/[a-c]\n"),
         ("choice", ["yes", 'say "no"', "é🦜"], 'yes|say "no"|é🦜'),
-        ("grammar", 'start: DIGIT ("+" DIGIT)~1..2\nDIGIT: /[0-9]/', SUM),
+        ("grammar", 'start: DIGIT ("+" DIGIT){1,2}\nDIGIT: /[0-9]/', SUM),
         ("grammar", 'root ::= digit ("+" digit){1,2}\ndigit ::= [0-9]', SUM),
     ],
     ids=["json", "json as text", "regex", "choice", "lark", "gbnf"],
@@ -45,6 +46,7 @@ def test_both_spellings_of_a_constraint_shape_every_choice(server, kind, value, 
     assert texts(server, **{f"guided_{kind}": value}) == answers
 
 
+@pytest.mark.skipif(version("llguidance").startswith("0.7."), reason="it lets the pattern repeat")
 def test_the_options_of_json_apply(server):
     options = {"disable_additional_properties": True, "whitespace_pattern": "\t"}
     answers = texts(server, structured_outputs={"json": FLAG} | options, logit_bias={"200": 30})

@@ -55,7 +55,7 @@ def test_while_starting_it_is_alive_but_not_ready_and_sigterm_ends_it_cleanly(ti
             assert refused.status_code == 503
             assert refused.json()["error"]["code"] == "server_starting"
         server.process.terminate()
-        assert server.process.wait(60) == 0
+        assert server.process.wait(60) == 0, server.log
         assert "Traceback" not in server.log
     finally:
         server.stop()

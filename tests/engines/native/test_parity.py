@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from transformers import AutoTokenizer
 
 from engines.checkpoint import resolve_checkpoint
@@ -116,6 +117,8 @@ def test_bfloat16_is_within_twice_pefts_own_error(device, family, tmp_path):
 )
 def test_every_kind_of_adapter_matches_in_one_batch(device, family, config, model_impl, tmp_path):
     """On the GPU and on the reference ops. tests/adapters does this for the CPU's kernels."""
+    if family == "stablelm" and transformers.__version__.startswith("4."):
+        pytest.skip("StableLM has the attention interface only from transformers 5 on")
     model, prompt = make_model(tmp_path / "model", family, **config), random_tokens(9) + TOKENS
     kinds = [name for name in VARIANTS if name.startswith(KINDS) and "-as-" not in name]
     references = [VARIANTS[name](model, tmp_path / name) for name in kinds]

@@ -1,10 +1,11 @@
 import random
 
 import pytest
-from llguidance import LLTokenizer
 
 from app.generation.chat.thinking_tags import BY_NAME
+from engines.grammar import grammar_tokenizer
 from engines.matcher import check_mask, compile_matcher
+from engines.protocol import EngineConfig
 from tests.app.api.pieces import make_piece_tokenizer
 from tests.app.generation.chat.samples import TWO_CALLS
 
@@ -12,11 +13,13 @@ from tests.app.generation.chat.samples import TWO_CALLS
 class Writer:
     """This writes texts under a grammar, with tags that are special tokens or plain text."""
 
-    def __init__(self, tags):
+    def __init__(self, tags, folder):
         self.hf = hf = make_piece_tokenizer(tags)
         self.added = hf.get_added_vocab()
         self.end = hf.eos_token_id
-        self.vocabulary = LLTokenizer(hf.backend_tokenizer.to_str(), eos_token=self.end)
+        hf.save_pretrained(folder)
+        config = EngineConfig(model=str(folder), eos_token_ids=(self.end,))
+        self.vocabulary = grammar_tokenizer(config, len(hf))
         self._common = [*self.encode("a1 \n\"'<>/,{}[]()"), *self.added.values()]
 
     def encode(self, text):
@@ -58,7 +61,8 @@ class Writer:
 
 
 @pytest.fixture(scope="package", params=["tokens", "text"])
-def writer(request):
+def writer(request, tmp_path_factory):
     tags = [tag for form in TWO_CALLS for tag in form.tags]
     tags += [tag for each in BY_NAME.values() for tag in (each.opening, each.closing)]
-    return Writer(list(dict.fromkeys(tags)) if request.param == "tokens" else [])
+    special = list(dict.fromkeys(tags)) if request.param == "tokens" else []
+    return Writer(special, tmp_path_factory.mktemp("writer"))
