@@ -18,7 +18,7 @@ import torch
 from transformers import AutoModelForCausalLM, Qwen2Config
 
 from engines.native.backends.cuda.buckets import Buckets
-from engines.native.backends.cuda.card import Card
+from engines.native.backends.cuda.card import Card, prefer_shared_memory
 from engines.native.backends.cuda.compiling import try_cublas
 from engines.native.backends.cuda.determinism import forbid_split_k
 from engines.native.backends.cuda.graphs import GraphedDecoder
@@ -204,6 +204,7 @@ def main() -> None:
     parser.add_argument("--fp8-kv", action="store_true")
     parser.add_argument("--deterministic", action=argparse.BooleanOptionalAction, default=True)
     options = parser.parse_args()
+    prefer_shared_memory()
     if options.deterministic:
         forbid_split_k()
     rig = Rig(

@@ -30,7 +30,7 @@ class Int4Weight(QuantizedWeight):
 
     @property
     def outputs(self) -> int:
-        return len(self.words)
+        return self.words.shape[1]
 
     @property
     def scales(self) -> Tensor:
@@ -51,7 +51,7 @@ class Int4Weight(QuantizedWeight):
         parts = [self, *others]
         return replace(
             self,
-            words=torch.cat([part.words for part in parts]),
+            words=torch.cat([part.words for part in parts], dim=1),
             groups=torch.cat([part.groups for part in parts], dim=1),
         )
 
@@ -60,7 +60,7 @@ class Int4Weight(QuantizedWeight):
             for_each_input(of_groups[:, start:stop], self.group_size, self.inputs)
             for of_groups in (self.scales, self.zeros)
         )
-        stored = (unpack_nibbles(self.words[start:stop], self.inputs).float() - zeros) * scales
+        stored = (unpack_nibbles(self.words[:, start:stop], self.inputs).float() - zeros) * scales
         if self.order is None:
             return stored
         return torch.empty_like(stored).index_copy_(1, self.order, stored)

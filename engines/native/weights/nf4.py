@@ -51,7 +51,7 @@ class Nf4Weight(QuantizedWeight):
 
     @property
     def outputs(self) -> int:
-        return len(self.words)
+        return self.words.shape[1]
 
     @property
     def kind(self) -> Hashable:
@@ -59,11 +59,11 @@ class Nf4Weight(QuantizedWeight):
 
     def followed_by(self, others: Sequence[Self]) -> Self | None:
         parts = [self, *others]
-        words = torch.cat([part.words for part in parts])
+        words = torch.cat([part.words for part in parts], dim=1)
         return replace(self, words=words, scales=torch.cat([part.scales for part in parts], dim=1))
 
     def in_float32(self, start: int, stop: int) -> Tensor:
-        codes = unpack_nibbles(self.words[start:stop], self.inputs)
+        codes = unpack_nibbles(self.words[:, start:stop], self.inputs)
         scales = for_each_input(self.scales[:, start:stop], self.group_size, self.inputs)
         return levels_on(self.levels, self.scales.device)[codes.int()] * scales
 

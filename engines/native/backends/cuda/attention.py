@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
@@ -41,10 +42,14 @@ class CudaAttention:
         positions, stages = batch.attention_plan.prefill_positions, batch.tuning.prefill_stages
         arguments = self._arguments(queries, attention, batch, positions, stages)
 
+        totals = out.new_empty(
+            len(out), attention.spec.heads, arguments["BLOCK"], dtype=torch.float32
+        )
+
         def attend(table: str, **changes: Any) -> None:
             kernels.attend_prefill[attention.spec.kv_heads, batch.room_of(table)](
                 out, queries, tiles=batch.tables[table], tile_count=batch.count_of(table),
-                enable_fp_fusion=False, **arguments | changes,
+                totals=totals, enable_fp_fusion=False, **arguments | changes,
             )  # fmt: skip
 
         if batch.attention_plan.widened_pages:
@@ -55,7 +60,7 @@ class CudaAttention:
                 cache_slots=widened.shape[2],
                 pages=None,
                 # Triton would otherwise spend half the stages on reading the page table.
-                num_stages=cdiv(arguments["num_stages"], 2),
+                num_stages=arguments["num_stages"] // 2 + 1,
             )
         attend("attention")
 
@@ -114,4 +119,5 @@ class CudaAttention:
             "RUNS_PTX": batch.tuning.card.runs_ptx,
             "num_stages": tile.stages,
             "num_warps": tile.warps,
+            "maxnreg": tile.registers,
         }

@@ -9,7 +9,7 @@ from engines.native.backends import selfcheck
 from engines.native.backends.backend import Backend
 from engines.native.backends.cuda import determinism, head
 from engines.native.backends.cuda.buckets import Buckets, bucket_sizes
-from engines.native.backends.cuda.card import Card
+from engines.native.backends.cuda.card import Card, prefer_shared_memory
 from engines.native.backends.cuda.compiling import compile_kernels
 from engines.native.backends.cuda.graphs import CaptureError, GraphedDecoder
 from engines.native.backends.cuda.head import CudaLinear
@@ -36,6 +36,7 @@ def build_backend(
 ) -> tuple[Backend, CudaStore]:
     """The arena gets at least `trial_bytes`, for an adapter that the caller checks with."""
     weights = decoder.weights
+    prefer_shared_memory()
     reason = determinism.declined_because(config, weights)
     if reason is None:
         determinism.forbid_split_k()

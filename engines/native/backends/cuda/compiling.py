@@ -74,7 +74,9 @@ def launch_in_threads(launches: Iterable[Launch]) -> None:
     driver.active.get_current_target()  # This sets Triton up, which is not thread-safe.
     first()
     workers = min(12, len(os.sched_getaffinity(0)))
-    with launchers_in_turn(driver.active), ThreadPoolExecutor(workers) as threads:
+    # TMA's descriptors need a current CUDA context, which a thread gets with its first call.
+    threads = ThreadPoolExecutor(workers, initializer=torch.cuda.synchronize)
+    with launchers_in_turn(driver.active), threads:
         list(threads.map(torch.inference_mode()(_run), others))
 
 

@@ -75,7 +75,7 @@ class CudaOps:
             HEADS=spec.heads, KV_HEADS=spec.kv_heads, DIM=spec.head_dim,
             BLOCK=max(16, next_power_of_2(spec.head_dim // 2)), ROWS=batch.tuning.tile_rows,
             OFFSET=q_norm.spec.offset if q_norm else 0.0,
-            LORA=batch.lora, num_stages=1, **batch.tuning.launch,
+            LORA=batch.lora, num_stages=1, num_warps=batch.tuning.rope_warps, **batch.tuning.launch,
         )  # fmt: skip
         return queries
 

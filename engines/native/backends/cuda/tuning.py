@@ -33,8 +33,9 @@ class Tuning:
     gate_blocks: int = 4
     gate_stages: int = 3
     gate_warps: int = 4
+    rope_warps: int = 4
     expand_columns: int = 64
-    decode_stages: int = 5
+    decode_stages: int = 3
     prefill_rows: int = 0
     """With 0, the decode kernel does the prefills too, which saves a launch."""
     prefill_stages: int = 5
@@ -60,9 +61,10 @@ _FEW_ROWS = {
     "shrink_warps": 4,
     "shrink_stages": 3,
     "gate_blocks": 1,
+    "decode_stages": 5,
 }
 # With many adapters, each has only a few rows of a decode batch.
-_SHORT_TILES = {"tile_rows": 8, "gate_warps": 2}
+_SHORT_TILES = {"tile_rows": 8, "gate_warps": 2, "rope_warps": 2}
 _PREFILL = {
     "tile_rows": 32,
     "shrink_stages": 3,
@@ -114,6 +116,8 @@ class AttentionTile:
     """The kernel reads this many keys at a time. It divides the size of a page."""
     stages: int
     warps: int
+    registers: int | None = None
+    """A thread may have at most this many."""
 
 
 def padded_head_dim(spec: AttentionSpec) -> int:
@@ -133,10 +137,14 @@ def tune_attention(
     """`itemsize` is that of the queries."""
     width = padded_head_dim(spec)
     rows = max(16, next_power_of_2(positions * spec.group))
+    keys = min(page_size, _KEY_BYTES // (width * itemsize))
+    if rows == width == 128:
+        # Two such programs just fit on a multiprocessor, and one's dots hide the other's softmax.
+        return AttentionTile(rows, width, keys, stages=2, warps=8, registers=128)
     return AttentionTile(
         rows=rows,
         width=width,
-        keys=min(page_size, _KEY_BYTES // (width * itemsize)),
+        keys=keys,
         # Wide heads leave shared memory for only one block of keys in flight.
         stages=stages if width <= 128 else 1,
         warps=8 if rows * width >= _TILE_VALUES else 4,

@@ -27,7 +27,6 @@ def eager_switching():
     sys.setswitchinterval(before)
 
 
-@pytest.mark.filterwarnings("ignore:Attempting to run cuBLAS")
 @pytest.mark.usefixtures("eager_switching")
 def test_kernels_that_threads_load_from_disk_each_get_their_own_launcher(tmp_path, monkeypatch):
     bench = Bench(tmp_path, "plain")

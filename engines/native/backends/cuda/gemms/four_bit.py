@@ -1,5 +1,6 @@
 """GEMMs of 4-bit weights: a kernel for few rows, and for many the plain matrix and cuBLAS."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +31,8 @@ class FourBitTile:
     splits: int
     """The inputs are cut into this many parts, so that every multiprocessor has work."""
     stages: int
+    warps: int = 4
+    scale_sums: bool = False
 
 
 def has_kernels(weight: FourBitWeight) -> bool:
@@ -37,7 +40,16 @@ def has_kernels(weight: FourBitWeight) -> bool:
     return weight.group_size % PLANE == 0 or weight.group_size >= weight.inputs
 
 
+def _planes_in_a_group(weight: FourBitWeight) -> int:
+    """Return how many adjacent planes of a run always have the same scale: 1, 2 or 4."""
+    if len(weight.scales) == 1:
+        return RUN // PLANE
+    return math.gcd(weight.group_size, RUN) // PLANE
+
+
 def choose_tile(x: Tensor, weight: FourBitWeight, tuning: Tuning) -> FourBitTile:
+    if len(x) <= 8 and x.dtype != torch.float32 and not tuning.deterministic:
+        return _one_warp_tile(weight, tuning)
     if x.dtype == torch.float32:
         rows, outputs, stages = 16, 32, 1
     else:
@@ -51,12 +63,23 @@ def choose_tile(x: Tensor, weight: FourBitWeight, tuning: Tuning) -> FourBitTile
     splits = programs_each * tuning.card.multiprocessors // tiles
     if rows == 16 and isinstance(weight, Nf4Weight):
         splits = max(splits, 2)  # Its programs take longest, so a last, thin wave costs most.
-    splits = max(min(splits, weight.inputs // (fewest_runs * RUN)), 1)
-    if tiles > _MAX_TILES:
-        splits = 1
-    if len(x) <= 8 and splits > 8:
-        rows = 8
+    splits = _possible_splits(splits, tiles, weight, fewest_runs)
     return FourBitTile(rows, outputs, splits, stages)
+
+
+def _one_warp_tile(weight: FourBitWeight, tuning: Tuning) -> FourBitTile:
+    """For very few rows a program is a single warp, which never waits for another."""
+    programs_each = 18 if isinstance(weight, Nf4Weight) else 16
+    tiles = cdiv(weight.outputs, 32)
+    splits = programs_each * tuning.card.multiprocessors // tiles
+    splits = _possible_splits(splits, tiles, weight, fewest_runs=4)
+    return FourBitTile(8, 32, splits, stages=3, warps=1, scale_sums=True)
+
+
+def _possible_splits(wanted: int, tiles: int, weight: FourBitWeight, fewest_runs: int) -> int:
+    if tiles > _MAX_TILES:
+        return 1
+    return max(min(wanted, weight.inputs // (fewest_runs * RUN)), 1)
 
 
 class FourBitGemm:
@@ -74,7 +97,8 @@ class FourBitGemm:
         gemm_4bit[cdiv(len(x), tile.rows), cdiv(weight.outputs, tile.outputs), splits](
             out=out, x=x, bias=bias, partials=partials, counters=self._counters, rows=len(x),
             runs_each=runs_each, **self._describe(weight, tuning),
-            ROWS=tile.rows, OUTPUTS=tile.outputs, num_stages=tile.stages, **tuning.launch,
+            ROWS=tile.rows, OUTPUTS=tile.outputs, SCALE_SUMS=tile.scale_sums,
+            num_stages=tile.stages, num_warps=tile.warps, **tuning.launch,
         )  # fmt: skip
         return out
 
@@ -106,6 +130,7 @@ class FourBitGemm:
             "inputs": weight.inputs,
             "last_group": len(weight.scales) - 1,
             "GROUP": weight.group_size if len(weight.scales) > 1 else RUN,
+            "PLANES": _planes_in_a_group(weight),
             "INTEGERS": isinstance(weight, Int4Weight),
             "UNPACK": unpack,
             "OFFSET": offset,

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from engines.native.backends.cuda.kernels.gemm import gemm
 from engines.native.backends.cuda.tuning import Tuning
@@ -24,6 +25,8 @@ class GemmTile:
     rows_first: bool = False
     """If this is true, the activations are the first operand of each dot, and not the weights."""
     unroll: int = 1
+    tma: bool = False
+    """If this is true, the tensor memory accelerator reads the tiles, where it can."""
 
 
 def choose_tile(x: Tensor, matrix: Tensor, by_block: bool, tuning: Tuning) -> GemmTile:
@@ -44,11 +47,12 @@ def choose_tile(x: Tensor, matrix: Tensor, by_block: bool, tuning: Tuning) -> Ge
 def _plain_tile(rows: int, itemsize: int, narrow: bool, long: bool) -> GemmTile:
     if narrow and rows <= 256:
         tile_rows = 16 if rows <= 16 else 32 if rows <= 64 else 64
-        return GemmTile(tile_rows, 64, 256 // itemsize, stages=8 if long or rows <= 16 else 4)
+        stages = 8 if long or rows <= 16 else 4
+        return GemmTile(tile_rows, 64, 256 // itemsize, stages, tma=tile_rows == 32)
     if rows <= 32:
         return GemmTile(max(16, next_power_of_2(rows)), 64, 256 // itemsize, stages=3)
     if rows <= 64:
-        return GemmTile(64, 128, 128 // itemsize, stages=3, rows_first=True)
+        return GemmTile(64, 128, 128 // itemsize, stages=3, rows_first=True, tma=True)
     return GemmTile(128, 128, 128 // itemsize, stages=4, warps=8)
 
 
@@ -77,10 +81,20 @@ def tiled_gemm(
     """Write `x @ matrix.T + bias` to `out`, and return that. Both operands must be contiguous."""
     by_block = weight_scales is not None and weight_scales.dim() == 2
     (outputs, inputs), tile = matrix.shape, choose_tile(x, matrix, by_block, tuning)
+    x_tiles = weight_tiles = None
+    if tile.tma and tuning.card.hopper and _suits_tma(x) and _suits_tma(matrix):
+        x_tiles = TensorDescriptor.from_tensor(x, [tile.rows, tile.step])
+        weight_tiles = TensorDescriptor.from_tensor(matrix, [tile.outputs, tile.step])
     gemm[cdiv(len(x), tile.rows), cdiv(outputs, tile.outputs)](
-        out, x, matrix, bias, x_scales, weight_scales, len(x), outputs, inputs,
+        out, x, matrix, x_tiles, weight_tiles, bias, x_scales, weight_scales,
+        len(x), outputs, inputs,
         ROWS=tile.rows, OUTPUTS=tile.outputs, STEP=tile.step, EVEN=inputs % tile.step == 0,
         BLOCK_SCALES=by_block, ROWS_FIRST=tile.rows_first,
         STAGES=tile.stages, UNROLL=tile.unroll, num_warps=tile.warps, **tuning.launch,
     )  # fmt: skip
     return out
+
+
+def _suits_tma(matrix: Tensor) -> bool:
+    """TMA needs every row to start on 16 bytes."""
+    return matrix.data_ptr() % 16 == 0 and matrix.stride(0) * matrix.itemsize % 16 == 0

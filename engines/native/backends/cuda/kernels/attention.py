@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from engines.native.backends.cuda import attention_plan
-from engines.native.backends.cuda.kernels.common import pdl_wait, record
+from engines.native.backends.cuda.kernels.common import pdl_finish, pdl_wait, record
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 FAR_BELOW = tl.constexpr(-1e30)
@@ -63,8 +63,8 @@ def _widened(x, dtype: tl.constexpr, RUNS_PTX: tl.constexpr):
 
 @triton.jit
 def _no_keys(ROWS: tl.constexpr, BLOCK: tl.constexpr):
-    """Return the sums from which `_add_keys` starts. The sum of the weights has 16 copies."""
-    row_sum = tl.zeros((ROWS, 16), tl.float32)
+    """Return the sums from which `_add_keys` starts. The sum of the weights has 8 copies."""
+    row_sum = tl.zeros((ROWS, 8), tl.float32)
     return tl.full((ROWS,), FAR_BELOW, tl.float32), row_sum, tl.zeros((ROWS, BLOCK), tl.float32)
 
 
@@ -102,7 +102,8 @@ def _add_keys(
         scores, scale = _tanh(scores * (scale / SOFTCAP)), SOFTCAP
     if not ALL_VISIBLE and (first + KEYS > start + 1) | (first < end - window):
         behind = (positions - first)[:, None] - offsets[None, :]
-        scores = tl.where((behind >= 0) & (behind < window), scores, float("-inf"))
+        # As an unsigned number, a later key is further behind than any window.
+        scores = tl.where(behind.to(tl.uint32) < window.to(tl.uint32), scores, float("-inf"))
     new_max = tl.maximum(row_max, tl.max(scores, axis=1) * scale)
     weights = tl.exp2(tl.fma(scores, scale, -new_max[:, None])).to(v.dtype)
     decay = tl.exp2(row_max - new_max)[:, None]
@@ -126,14 +127,46 @@ def _result(sums, value_scale):
     return sums[2] * (value_scale / sums[1])[:, None]
 
 
+@triton.jit
+def _parking_places(rows, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+    """Return the offsets and the mask of a parked tile, of which `rows` rows are in use."""
+    line = tl.arange(0, ROWS * BLOCK // 16)[:, None]
+    row = line % (ROWS // 2) // 8 * 16 + line // (ROWS // 2) % 2 * 8 + line % 8
+    return row * BLOCK + line // ROWS * 16 + tl.arange(0, 16)[None, :], row < rows
+
+
+@triton.jit
+def _park(at, total, rows):
+    """Store a dot's result in the order of its registers, so no thread needs another's values."""
+    ROWS: tl.constexpr = total.shape[0]
+    BLOCK: tl.constexpr = total.shape[1]
+    places, mask = _parking_places(rows, ROWS, BLOCK)
+    pieces = tl.reshape(total, (ROWS // 16, 2, 8, BLOCK // 16, 2, 4, 2))
+    tl.store(at + places, tl.reshape(tl.permute(pieces, 3, 1, 0, 2, 5, 4, 6), places.shape), mask)
+    tl.debug_barrier()
+
+
+@triton.jit
+def _unpark(at, rows, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+    places, mask = _parking_places(rows, ROWS, BLOCK)
+    lines = tl.load(at + places, mask, other=0.0)
+    pieces = tl.reshape(lines, (BLOCK // 16, 2, ROWS // 16, 8, 4, 2, 2))
+    return tl.reshape(tl.permute(pieces, 2, 1, 3, 0, 5, 4, 6), (ROWS, BLOCK))
+
+
 @triton.jit(do_not_specialize=["cache_slots", "window"])
 def attend_prefill(
     out, queries, cache, tiles, tile_count, pages, sinks, cache_slots, window, scale, value_scale,
+    totals,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr,
     PAGE: tl.constexpr, KEYS: tl.constexpr, ROWS: tl.constexpr, SOFTCAP: tl.constexpr,
     RUNS_PTX: tl.constexpr,
 ):  # fmt: skip
-    """Grid: (KV heads, tiles). Without `pages`, a sequence's pages are adjacent."""
+    """Grid: (KV heads, tiles). Without `pages`, a sequence's pages are adjacent.
+
+    The weighted values of the earlier partitions are parked in `totals`, which is float32
+    [rows, heads, BLOCK]. In registers they would leave no room for a second program.
+    """
     head, tile = tl.program_id(0), tl.program_id(1)
     row, count, start, first_page = record(tiles, tile)
     if tile >= tl.load(tile_count):
@@ -146,9 +179,9 @@ def attend_prefill(
     keys = cache + head.to(tl.int64) * cache_slots * DIM
     values = cache + (KV_HEADS + head).to(tl.int64) * cache_slots * DIM
 
-    # Each partition has a loop of its own, so that `folded` need not stay in registers during it.
-    folded = _sinks_alone(sinks, heads, True, BLOCK)
-    low = tl.maximum(start - window + 1, 0) // KEYS * KEYS
+    row_max, row_sum, _ = _sinks_alone(sinks, heads, True, BLOCK)
+    lowest = tl.maximum(start - window + 1, 0) // KEYS * KEYS
+    low, parked = lowest, totals + (row * KV_HEADS + head * count) * (GROUP * BLOCK)
     while low < end:
         high = tl.minimum(_partition_end(low), end)
         # Every row sees the keys before `edge`, and a loop without masks is a fifth faster.
@@ -164,8 +197,13 @@ def attend_prefill(
                 sums, q, keys, values, pages, first_page, first, start + token, start, end,
                 window, scale, DIM, PAGE, KEYS, SOFTCAP, RUNS_PTX, ALL_VISIBLE=False,
             )  # fmt: skip
-        folded, low = _fold(folded, sums), high
-    tl.store(out + at, _result(folded, value_scale), mask)
+        total = _unpark(parked, tl.where(low > lowest, count * GROUP, 0), ROWS, BLOCK)
+        row_max, row_sum, total = _fold((row_max, row_sum, total), sums)
+        if high < end:
+            _park(parked, total, count * GROUP)
+        else:
+            tl.store(out + at, _result((row_max, row_sum, total), value_scale), mask)
+        low = high
 
 
 @triton.jit(do_not_specialize=["cache_slots", "window"])
@@ -210,7 +248,7 @@ def attend_decode(
             tl.store(to + BLOCK, folded[0], live)
             tl.store(to + BLOCK + 1, folded[1], live)
         job += tl.num_programs(1)
-    pdl_wait(USE_PDL)
+    pdl_finish(tl.program_id(1), USE_PDL)
 
 
 @triton.jit

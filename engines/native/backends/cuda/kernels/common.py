@@ -13,10 +13,23 @@ RANK, A, B, GAIN, BIAS = (tl.constexpr(index) for index in range(len(packing.FIE
 
 @triton.jit
 def pdl_wait(USE_PDL: tl.constexpr):
-    """With programmatic dependent launch, wait for the previous kernel and let the next launch."""
+    """With programmatic dependent launch, wait for the previous kernel and let the next launch.
+
+    Before this, a kernel may read the batch's tables, the weights and the adapters.
+    """
     if USE_PDL:
         gdc_wait()
         gdc_launch_dependents()
+
+
+@triton.jit
+def pdl_finish(program, USE_PDL: tl.constexpr):
+    """End a kernel whose programs wait only if they have work.
+
+    One of them must wait in any case, or the next kernel could overtake the previous one.
+    """
+    if program == 0:
+        pdl_wait(USE_PDL)
 
 
 @triton.jit

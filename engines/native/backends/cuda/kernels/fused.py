@@ -12,13 +12,20 @@ from engines.native.backends.cuda.kernels.common import (
     factor,
     is_rescaled,
     own_or_base,
+    pdl_finish,
     pdl_wait,
     record,
     rescaled,
 )
 from engines.native.backends.cuda.kernels.fp8 import load_row_scale, scaled
 from engines.native.backends.cuda.kernels.kv_cache import store_in_cache
-from engines.native.backends.cuda.kernels.lora import RANK_STEP, deltas, operands
+from engines.native.backends.cuda.kernels.lora import (
+    RANK_STEP,
+    finish_deltas,
+    load_b,
+    load_shrunk,
+    start_deltas,
+)
 
 
 @triton.jit
@@ -49,7 +56,6 @@ def adapted_glu(
 
     The blocks and the steps of the rank form one loop, as Triton pipelines only the innermost.
     """
-    pdl_wait(USE_PDL)
     first_block, rows = tl.program_id(0) * blocks, tl.arange(0, ROWS)[:, None]
     blocks = tl.minimum(blocks, tl.cdiv(WIDTH, COLUMNS) - first_block)
     program, programs = tl.program_id(1), tl.num_programs(1)
@@ -60,6 +66,7 @@ def adapted_glu(
         steps = tl.cdiv(tl.maximum(tl.maximum(rank0, rank1), 1), RANK_STEP)
         special = is_rescaled(arena, adapter, module) | is_rescaled(arena, adapter, module + 1)
         inputs, outputs = gemm_out + row.to(tl.int64) * (2 * WIDTH), out + row.to(tl.int64) * WIDTH
+        pdl_wait(USE_PDL)
         row_scale = load_row_scale(row_scales, row + rows, rows < count)
         delta0 = tl.zeros((ROWS, COLUMNS), tl.float32)
         delta1 = tl.zeros((ROWS, COLUMNS), tl.float32)
@@ -73,12 +80,10 @@ def adapted_glu(
             across, within = columns[None, :], inside[None, :]
             gate = scaled(gate, row_scale, column_scales, bias, across, within)
             up = scaled(up, row_scale, column_scales, bias, across + WIDTH, within)
-            shrunk0, weights0 = operands(
-                shrunk, b0, item, 0, step, rank0, columns, inside, WIDTH, ROWS
-            )
-            shrunk1, weights1 = operands(
-                shrunk, b1, item, 1, step, rank1, columns, inside, WIDTH, ROWS
-            )
+            weights0 = load_b(b0, step, rank0, columns, inside, WIDTH)
+            shrunk0 = load_shrunk(shrunk, item, 0, step, rank0, ROWS)
+            weights1 = load_b(b1, step, rank1, columns, inside, WIDTH)
+            shrunk1 = load_shrunk(shrunk, item, 1, step, rank1, ROWS)
             delta0 = tl.dot(shrunk0, weights0, delta0, input_precision="ieee")
             delta1 = tl.dot(shrunk1, weights1, delta1, input_precision="ieee")
             if step == steps - 1:
@@ -89,6 +94,7 @@ def adapted_glu(
                 result = _activation(gate + delta0, GELU) * (up + delta1)
                 tl.store(outputs + (rows * WIDTH + columns[None, :]), result, mask)
                 delta0, delta1 = tl.zeros_like(delta0), tl.zeros_like(delta1)
+    pdl_finish(program, USE_PDL)
 
 
 @triton.jit
@@ -111,7 +117,6 @@ def rotate_and_store(
     ROWS: tl.constexpr, OFFSET: tl.constexpr, LORA: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
     """Grid: (the heads of q, k and v; tiles). RoPE pairs a head's first half with its second."""
-    pdl_wait(USE_PDL)
     HALF: tl.constexpr = DIM // 2
     head, half, rows = tl.program_id(0), tl.arange(0, BLOCK), tl.arange(0, ROWS)[:, None]
     part = (head >= HEADS).to(tl.int32) + (head >= HEADS + KV_HEADS).to(tl.int32)
@@ -120,22 +125,23 @@ def rotate_and_store(
     for tile in tl.range(program, tl.load(tile_count), programs, num_stages=1, disable_licm=True):
         row, count, adapter, item = record(tiles, tile)
         mask = (rows < count) & inside[None, :]
-        at = gemm_out + (row + rows) * ((HEADS + 2 * KV_HEADS) * DIM) + head * DIM + half[None, :]
-        x0, x1 = tl.load(at, mask, other=0.0), tl.load(at + HALF, mask, other=0.0)
-        row_scale = load_row_scale(row_scales, row + rows, rows < count)
-        across, within = head * DIM + half[None, :], inside[None, :]
-        x0 = scaled(x0, row_scale, column_scales, bias, across, within)
-        x1 = scaled(x1, row_scale, column_scales, bias, across + HALF, within)
         slot = tl.load(slots + row + rows, rows < count, other=0)
         angles = rope + tl.load(positions + row + rows, rows < count, other=0) * DIM + half[None, :]
         cos, sin = tl.load(angles, mask), tl.load(angles + HALF, mask)
         if LORA:
             columns = tl.where(part == 0, head, (head - HEADS) % KV_HEADS) * DIM + half
             width = tl.where(part == 0, HEADS, KV_HEADS) * DIM
-            delta0, delta1 = deltas(
-                arena, shrunk, adapter, item, module, width,
-                part, columns, inside, part, columns + HALF, inside, ROWS,
-            )  # fmt: skip
+            halves, masks = (columns, columns + HALF), (inside, inside)
+            started = start_deltas(arena, adapter, module + part, width, halves, masks)
+        pdl_wait(USE_PDL)
+        at = gemm_out + (row + rows) * ((HEADS + 2 * KV_HEADS) * DIM) + head * DIM + half[None, :]
+        x0, x1 = tl.load(at, mask, other=0.0), tl.load(at + HALF, mask, other=0.0)
+        row_scale = load_row_scale(row_scales, row + rows, rows < count)
+        across, within = head * DIM + half[None, :], inside[None, :]
+        x0 = scaled(x0, row_scale, column_scales, bias, across, within)
+        x1 = scaled(x1, row_scale, column_scales, bias, across + HALF, within)
+        if LORA:
+            delta0, delta1 = finish_deltas(started, shrunk, item, part, width, halves, masks, ROWS)
             spread = tl.broadcast_to(columns[None, :], (ROWS, BLOCK))
             x0 = rescaled(x0, arena, adapter, module + part, spread, mask) + delta0
             x1 = rescaled(x1, arena, adapter, module + part, spread + HALF, mask) + delta1
@@ -159,6 +165,7 @@ def rotate_and_store(
             gain = tl.where(part == 1, key_gain, value_gain)
             store_in_cache(place, y0, gain, mask)
             store_in_cache(place + HALF, y1, gain, mask)
+    pdl_finish(program, USE_PDL)
 
 
 @triton.jit

@@ -24,7 +24,7 @@ def _widened(codes, dtype: tl.constexpr):
 
 @triton.jit(do_not_specialize=["rows"])
 def gemm(
-    out, x, weight, bias, x_scales, weight_scales, rows, outputs, inputs,
+    out, x, weight, x_tiles, weight_tiles, bias, x_scales, weight_scales, rows, outputs, inputs,
     ROWS: tl.constexpr, OUTPUTS: tl.constexpr, STEP: tl.constexpr, EVEN: tl.constexpr,
     BLOCK_SCALES: tl.constexpr, ROWS_FIRST: tl.constexpr, STAGES: tl.constexpr,
     UNROLL: tl.constexpr, USE_PDL: tl.constexpr,
@@ -33,6 +33,7 @@ def gemm(
 
     With `BLOCK_SCALES`, `STEP` is a block. FP8 on both sides without them gives an unfinished
     `Product`. Weights that are given as uint8 are FP8, and are widened to the dtype of `x`.
+    `x_tiles` and `weight_tiles` are optional tensor descriptors, through which TMA reads the two.
     """
     own_rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     columns = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
@@ -45,7 +46,10 @@ def gemm(
     if ROWS_FIRST:
         total = tl.zeros((ROWS, OUTPUTS), tl.float32)
     for step in tl.range(count, num_stages=STAGES, loop_unroll_factor=UNROLL):
-        if EVEN:
+        if x_tiles is not None:
+            weights = weight_tiles.load([tl.program_id(1) * OUTPUTS, step * STEP])
+            xs = x_tiles.load([tl.program_id(0) * ROWS, step * STEP]).T
+        elif EVEN:
             weights, xs = tl.load(weights_at), tl.load(xs_at, live[None, :], other=0.0)
         else:
             left = steps < inputs - step * STEP

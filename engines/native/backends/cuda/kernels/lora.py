@@ -2,7 +2,7 @@
 
 A tile is a few rows with one adapter, and an item is 16 ranks of one tile.
 
-`shrink` leaves `x @ a.T` in `shrunk`, as [item, module, row, 16]. `deltas` multiplies that by `b`
+`shrink` leaves `x @ a.T` in `shrunk`, as [item, module, row, 16]. That is multiplied by `b`
 inside whichever kernel reads the base GEMM next.
 """
 
@@ -15,6 +15,7 @@ from engines.native.backends.cuda.kernels.common import (
     B,
     factor,
     is_last_to_finish,
+    pdl_finish,
     pdl_wait,
     record,
     rescaled,
@@ -37,7 +38,6 @@ def shrink(
     USE_PDL: tl.constexpr,
 ):  # fmt: skip
     """Grid: (spans of the inputs, modules, items). The spans are summed in a fixed order."""
-    pdl_wait(USE_PDL)
     SPANS: tl.constexpr = (INPUTS + SPAN - 1) // SPAN
     span, part, rows = tl.program_id(0), tl.program_id(1), tl.arange(0, ROWS)
     program, programs = tl.program_id(2), tl.num_programs(2)
@@ -45,6 +45,7 @@ def shrink(
         row, count, adapter, first_rank = record(items, item)
         rank, a = factor(arena, adapter, first_module + part, A)
         if first_rank < rank:
+            pdl_wait(USE_PDL)
             ranks, live = first_rank + tl.arange(0, RANK_STEP), (rows < count)[:, None]
             total = tl.zeros((ROWS, RANK_STEP), tl.float32)
             for step in range(0, SPAN, STEP):
@@ -65,36 +66,43 @@ def shrink(
                 tl.store(
                     shrunk + (item * MAX_MODULES + part) * (ROWS * RANK_STEP) + _block(ROWS), whole
                 )
+    pdl_finish(program, USE_PDL)
 
 
 @triton.jit
-def operands(shrunk, b, item, part, step, rank, columns, mask, width, ROWS: tl.constexpr):
-    ranks = step * RANK_STEP + tl.arange(0, RANK_STEP)
+def load_shrunk(shrunk, item, part, step, rank, ROWS: tl.constexpr):
     block = shrunk + ((item + step) * MAX_MODULES + part) * (ROWS * RANK_STEP) + _block(ROWS)
-    wanted = (ranks < rank)[:, None] & mask[None, :]
-    weights = tl.load(b + ranks[:, None] * width + columns[None, :], wanted, other=0.0)
-    return tl.load(block, step * RANK_STEP < rank, other=0.0), weights
+    return tl.load(block, step * RANK_STEP < rank, other=0.0)
 
 
 @triton.jit
-def deltas(
-    arena, shrunk, adapter, item, first_module, width,
-    part0, columns0, mask0, part1, columns1, mask1, ROWS: tl.constexpr,
-):  # fmt: skip
-    """Compute `shrunk @ b` for two blocks of columns at once, so that their loads overlap."""
-    rank0, b0 = factor(arena, adapter, first_module + part0, B)
-    rank1, b1 = factor(arena, adapter, first_module + part1, B)
-    delta0 = tl.zeros((ROWS, columns0.shape[0]), tl.float32)
-    delta1 = tl.zeros((ROWS, columns1.shape[0]), tl.float32)
-    for step in range(tl.cdiv(tl.maximum(rank0, rank1), RANK_STEP)):
-        shrunk0, weights0 = operands(
-            shrunk, b0, item, part0, step, rank0, columns0, mask0, width, ROWS
-        )
-        shrunk1, weights1 = operands(
-            shrunk, b1, item, part1, step, rank1, columns1, mask1, width, ROWS
-        )
-        delta0 = tl.dot(shrunk0, weights0, delta0, input_precision="ieee")
-        delta1 = tl.dot(shrunk1, weights1, delta1, input_precision="ieee")
+def load_b(b, step, rank, columns, mask, width):
+    ranks = step * RANK_STEP + tl.arange(0, RANK_STEP)
+    wanted = (ranks < rank)[:, None] & mask[None, :]
+    return tl.load(b + ranks[:, None] * width + columns[None, :], wanted, other=0.0)
+
+
+@triton.jit
+def start_deltas(arena, adapter, module, width, columns, masks):
+    """Read the first ranks of `b` for a pair of blocks of columns. This needs no earlier kernel."""
+    rank, b = factor(arena, adapter, module, B)
+    left = load_b(b, 0, rank, columns[0], masks[0], width)
+    return rank, b, left, load_b(b, 0, rank, columns[1], masks[1], width)
+
+
+@triton.jit
+def finish_deltas(started, shrunk, item, part, width, columns, masks, ROWS: tl.constexpr):
+    """Return `shrunk @ b` for the pair of blocks."""
+    rank, b, left, right = started
+    xs = load_shrunk(shrunk, item, part, 0, rank, ROWS)
+    delta0 = tl.dot(xs, left, input_precision="ieee")
+    delta1 = tl.dot(xs, right, input_precision="ieee")
+    for step in range(1, tl.cdiv(rank, RANK_STEP)):
+        xs = load_shrunk(shrunk, item, part, step, rank, ROWS)
+        left = load_b(b, step, rank, columns[0], masks[0], width)
+        right = load_b(b, step, rank, columns[1], masks[1], width)
+        delta0 = tl.dot(xs, left, delta0, input_precision="ieee")
+        delta1 = tl.dot(xs, right, delta1, input_precision="ieee")
     return delta0, delta1
 
 
@@ -109,24 +117,24 @@ def expand(
     With `RESCALE`, `out` is the module's base GEMM, which gets the adapter's gain and bias too.
     Without, it is the residual, and this kernel does not have to wait for the GEMM.
     """
-    pdl_wait(USE_PDL)
     left = tl.program_id(0) * 2 * COLUMNS + tl.arange(0, COLUMNS)
     right, rows = left + COLUMNS, tl.arange(0, ROWS)[:, None]
     program, programs = tl.program_id(1), tl.num_programs(1)
     for tile in tl.range(program, tl.load(tile_count), programs, num_stages=1, disable_licm=True):
         row, count, adapter, item = record(tiles, tile)
         if adapter > 0:
+            columns, inside = (left, right), (left < WIDTH, right < WIDTH)
+            started = start_deltas(arena, adapter, module, WIDTH, columns, inside)
+            pdl_wait(USE_PDL)
             at = out + (row + rows) * WIDTH + left[None, :]
-            mask0 = (rows < count) & (left < WIDTH)[None, :]
-            mask1 = (rows < count) & (right < WIDTH)[None, :]
+            mask0 = (rows < count) & inside[0][None, :]
+            mask1 = (rows < count) & inside[1][None, :]
             old0, old1 = tl.load(at, mask0), tl.load(at + COLUMNS, mask1)
-            delta0, delta1 = deltas(
-                arena, shrunk, adapter, item, module, WIDTH,
-                0, left, left < WIDTH, 0, right, right < WIDTH, ROWS,
-            )  # fmt: skip
+            delta0, delta1 = finish_deltas(started, shrunk, item, 0, WIDTH, columns, inside, ROWS)
             if RESCALE:
                 spread = tl.broadcast_to(left[None, :], (ROWS, COLUMNS))
                 old0 = rescaled(old0, arena, adapter, module, spread, mask0)
                 old1 = rescaled(old1, arena, adapter, module, spread + COLUMNS, mask1)
             tl.store(at, old0 + delta0, mask0)
             tl.store(at + COLUMNS, old1 + delta1, mask1)
+    pdl_finish(program, USE_PDL)

@@ -28,63 +28,94 @@ def _unpacked(words, levels, PLANE_INDEX: tl.constexpr, dtype: tl.constexpr, UNP
 
 
 @triton.jit
-def _scaled(plane, groups, at, INTEGERS: tl.constexpr, OFFSET: tl.constexpr):
+def _scale_and_zero(groups, at, dtype: tl.constexpr, INTEGERS: tl.constexpr):
     """Every load here has 32 bits, since Triton pipelines none that is narrower."""
     if not INTEGERS:
-        return plane * tl.load(groups + at).to(plane.dtype)
-    elif plane.dtype == tl.float32:
-        return (plane - tl.load(groups + 2 * at + 1)) * tl.load(groups + 2 * at)
+        return tl.load(groups + at), 0
+    elif dtype == tl.float32:
+        return tl.load(groups + 2 * at), tl.load(groups + 2 * at + 1)
     else:
         pair = tl.load(groups.to(tl.pointer_type(tl.int32)) + at)
-        scale = pair.to(tl.int16).to(plane.dtype, bitcast=True)
-        zero = (pair >> 16).to(tl.int16).to(plane.dtype, bitcast=True)
-        return (plane - (zero + OFFSET)) * scale
+        scale, zero = pair.to(tl.int16), (pair >> 16).to(tl.int16)
+        return scale.to(dtype, bitcast=True), zero.to(dtype, bitcast=True)
 
 
 @triton.jit
-def _dequantized_run(
-    word_rows, groups, levels, run, columns, outputs, last_group, dtype: tl.constexpr,
-    GROUP: tl.constexpr, INTEGERS: tl.constexpr, UNPACK: tl.constexpr, OFFSET: tl.constexpr,
+def _side_by_side(planes):
+    """Join 1, 2 or 4 planes along the inputs."""
+    if len(planes) == 1:
+        return planes[0]
+    else:
+        left, right = (
+            _side_by_side(planes[: len(planes) // 2]),
+            _side_by_side(planes[len(planes) // 2 :]),
+        )
+        pair = tl.permute(tl.join(left, right), 0, 2, 1)
+        return tl.reshape(pair, (left.shape[0], 2 * left.shape[1]))
+
+
+@triton.jit
+def _read_run(
+    words, groups, levels, run, columns, outputs, last_group, dtype: tl.constexpr,
+    GROUP: tl.constexpr, PLANES: tl.constexpr, INTEGERS: tl.constexpr, UNPACK: tl.constexpr,
+    OFFSET: tl.constexpr,
 ):  # fmt: skip
-    """Return [columns, RUN] of the matrix."""
-    # This many adjacent planes are always in one group.
-    SHARING: tl.constexpr = 4 if GROUP // RUN * RUN == GROUP else 2 - GROUP // PLANE % 2
-    words = tl.load(word_rows[:, None] + run * PLANE + tl.arange(0, PLANE)[None, :])
-    planes = ()  # type: tuple[tl.tensor, ...]
-    for plane in tl.static_range(4):
-        group = tl.minimum((run * RUN + plane // SHARING * SHARING * PLANE) // GROUP, last_group)
-        unpacked = _unpacked(words, levels, plane, dtype, UNPACK)
-        planes += (_scaled(unpacked, groups, group * outputs + columns[:, None], INTEGERS, OFFSET),)
-    joined = tl.join(tl.join(planes[0], planes[1]), tl.join(planes[2], planes[3]))
-    return tl.reshape(tl.permute(joined, 0, 3, 2, 1), (columns.shape[0], RUN))
+    """Cut [columns, RUN] of the matrix into pieces of `PLANES` planes, each within one group.
+
+    Return each piece's values before their scale, and that scale.
+    """
+    rows = words + (run * outputs + columns[:, None]) * PLANE
+    codes = tl.load(rows + tl.arange(0, PLANE)[None, :])
+    pieces = ()  # type: tuple[tuple[tl.tensor, tl.tensor], ...]
+    for first in tl.static_range(0, 4, PLANES):
+        group = tl.minimum((run * RUN + first * PLANE) // GROUP, last_group)
+        scale, zero = _scale_and_zero(groups, group * outputs + columns[:, None], dtype, INTEGERS)
+        planes = ()  # type: tuple[tl.tensor, ...]
+        for plane in tl.static_range(first, first + PLANES):
+            planes += (_unpacked(codes, levels, plane, dtype, UNPACK),)
+        values = _side_by_side(planes)
+        if INTEGERS:
+            values -= zero + OFFSET
+        pieces += ((values, scale),)
+    return pieces
 
 
 @triton.jit(do_not_specialize=["rows", "last_group", "runs_each"])
 def gemm_4bit(
     out, x, words, groups, levels, bias, partials, counters,
     rows, outputs, inputs, last_group, runs_each,
-    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, GROUP: tl.constexpr, INTEGERS: tl.constexpr,
-    UNPACK: tl.constexpr, OFFSET: tl.constexpr, USE_PDL: tl.constexpr,
+    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, GROUP: tl.constexpr, PLANES: tl.constexpr,
+    INTEGERS: tl.constexpr, UNPACK: tl.constexpr, OFFSET: tl.constexpr, SCALE_SUMS: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ):  # fmt: skip
-    """Grid: (tiles of rows, tiles of outputs, splits of the inputs, of `runs_each` runs)."""
+    """Grid: (tiles of rows, tiles of outputs, splits of the inputs, of `runs_each` runs).
+
+    With `SCALE_SUMS`, a scale multiplies a dot's few results and not its many weights. The bits
+    then differ from those that the expanded matrix gives.
+    """
     own_rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     columns = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
     live, runs = own_rows < rows, tl.cdiv(inputs, RUN)
     split, splits = tl.program_id(2), tl.num_programs(2)
     first, end = split * runs_each, tl.minimum((split + 1) * runs_each, runs)
     read = tl.minimum(columns, outputs - 1)
-    word_rows = words + read.to(tl.int64) * runs * PLANE
     pdl_wait(USE_PDL)
     x_rows = x + own_rows.to(tl.int64)[None, :] * inputs
     total = tl.zeros((OUTPUTS, ROWS), tl.float32)
     for run in range(first, end):
-        weights = _dequantized_run(
-            word_rows, groups, levels, run, read, outputs, last_group, x.dtype.element_ty,
-            GROUP, INTEGERS, UNPACK, OFFSET,
+        pieces = _read_run(
+            words, groups, levels, run, read, outputs, last_group, x.dtype.element_ty,
+            GROUP, PLANES, INTEGERS, UNPACK, OFFSET,
         )  # fmt: skip
-        of_run = tl.arange(0, RUN)[:, None] + run * RUN
-        xs = tl.load(x_rows + of_run, (of_run < inputs) & live[None, :], other=0.0)
-        total = tl.dot(weights, xs, total, input_precision="ieee")
+        for piece in tl.static_range(len(pieces)):
+            values, scale = pieces[piece]
+            own = run * RUN + piece * values.shape[1] + tl.arange(0, values.shape[1])[:, None]
+            xs = tl.load(x_rows + own, (own < inputs) & live[None, :], other=0.0)
+            if SCALE_SUMS:
+                sums = tl.dot(values, xs, input_precision="ieee")
+                total = tl.fma(sums, tl.broadcast_to(scale.to(tl.float32), sums.shape), total)
+            else:
+                total = tl.dot(values * scale.to(values.dtype), xs, total, input_precision="ieee")
 
     at = own_rows.to(tl.int64)[None, :] * outputs + columns[:, None]
     mask, finishes = (columns < outputs)[:, None] & live[None, :], splits == 1
@@ -106,17 +137,19 @@ def gemm_4bit(
 @triton.jit(do_not_specialize=["last_group"])
 def dequantize_4bit(
     out, words, groups, levels, outputs, inputs, last_group,
-    OUTPUTS: tl.constexpr, GROUP: tl.constexpr, INTEGERS: tl.constexpr, UNPACK: tl.constexpr,
-    OFFSET: tl.constexpr,
+    OUTPUTS: tl.constexpr, GROUP: tl.constexpr, PLANES: tl.constexpr, INTEGERS: tl.constexpr,
+    UNPACK: tl.constexpr, OFFSET: tl.constexpr,
 ):  # fmt: skip
     """Write the plain matrix, for cuBLAS to multiply many rows. Grid: (runs, tiles of outputs)."""
     run, columns = tl.program_id(0), tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
     read = tl.minimum(columns, outputs - 1)
-    word_rows = words + read.to(tl.int64) * tl.num_programs(0) * PLANE
-    weights = _dequantized_run(
-        word_rows, groups, levels, run, read, outputs, last_group, out.dtype.element_ty,
-        GROUP, INTEGERS, UNPACK, OFFSET,
+    pieces = _read_run(
+        words, groups, levels, run, read, outputs, last_group, out.dtype.element_ty,
+        GROUP, PLANES, INTEGERS, UNPACK, OFFSET,
     )  # fmt: skip
-    of_run = tl.arange(0, RUN)[None, :] + run * RUN
-    mask = (columns < outputs)[:, None] & (of_run < inputs)
-    tl.store(out + columns.to(tl.int64)[:, None] * inputs + of_run, weights, mask)
+    for piece in tl.static_range(len(pieces)):
+        values, scale = pieces[piece]
+        own = run * RUN + piece * values.shape[1] + tl.arange(0, values.shape[1])[None, :]
+        mask = (columns < outputs)[:, None] & (own < inputs)
+        at = out + columns.to(tl.int64)[:, None] * inputs + own
+        tl.store(at, values * scale.to(values.dtype), mask)
