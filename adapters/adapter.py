@@ -23,6 +23,9 @@ class LowRank:
     A linear module with weight `W` and bias `c` computes `g * (W x + scale * (b a x + bias)) + c`,
     where `g` is 1, or with DoRA `magnitude / row_norms(W + scale * b a)`. The embedding is the same
     with `x` one-hot and `W` its transposed table. The shapes below hold for GPT-2's Conv1D too.
+
+    For experts, `a` and `b` have one more axis in front. It is the experts, or has size 1 if they
+    share that factor.
     """
 
     a: Tensor  # The shape is [rank, inputs].
@@ -33,7 +36,7 @@ class LowRank:
 
     @property
     def rank(self) -> int:
-        return self.a.shape[0]
+        return self.a.shape[-2]
 
 
 @dataclass(frozen=True)

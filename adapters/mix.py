@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from adapters.adapter import Adapter, LowRank
 from adapters.errors import AdapterError
@@ -49,7 +50,13 @@ def _check(adapter: Adapter, ref: AdapterRef) -> None:
 
 def _concatenate(updates: list[LowRank]) -> LowRank:
     """Return the update that equals the sum of these, with their scales folded in."""
-    a = torch.cat([update.a.float() for update in updates])
-    b = torch.cat([update.b.float() * update.scale for update in updates], dim=1)
+    a = _join([update.a.float() for update in updates], dim=-2)
+    b = _join([update.b.float() * update.scale for update in updates], dim=-1)
     biases = [update.bias.float() * update.scale for update in updates if update.bias is not None]
     return LowRank(a, b, scale=1.0, bias=torch.stack(biases).sum(0) if biases else None)
+
+
+def _join(factors: list[Tensor], dim: int) -> Tensor:
+    """A factor that experts share is repeated, unless they share all of these."""
+    experts = max(factor.shape[:-2] for factor in factors)
+    return torch.cat([factor.expand(*experts, -1, -1) for factor in factors], dim=dim)

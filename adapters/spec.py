@@ -12,23 +12,50 @@ from typing import Literal
 
 _LAYER = re.compile(r"\.(\d{1,9})\.")
 
+GATE, UP, DOWN = "gate_proj", "up_proj", "down_proj"
+"""These are an expert's projections. Each is a module, such as `mlp.experts.up_proj`."""
+GATE_UP = "gate_up_proj"
+"""transformers keeps all the gate and up projections in one parameter of this name."""
+PROJECTION_NAMES = {GATE: GATE, UP: UP, DOWN: DOWN, "w1": GATE, "w3": UP, "w2": DOWN}
+"""Files name the projections in either of two ways."""
+
+
+@dataclass(frozen=True)
+class ExpertSizes:
+    count: int
+    hidden: int
+    width: int
+    """The gate and the up projection each have this many outputs."""
+
+    def shape_of(self, projection: str) -> tuple[int, int]:
+        """Return the outputs and the inputs of one expert's projection."""
+        if projection == DOWN:
+            return self.hidden, self.width
+        return self.width * (2 if projection == GATE_UP else 1), self.hidden
+
 
 @dataclass(frozen=True)
 class ModuleSpec:
     """A module that an adapter can change."""
 
-    kind: Literal["linear", "embedding", "norm"]
+    kind: Literal["linear", "embedding", "norm", "experts"]
     outputs: int
     inputs: int
     """An embedding has an input for each token. A norm has as many inputs as outputs."""
     bias: bool = False
     transposed: bool = False
     """True if the weight is stored as [inputs, outputs], as in embeddings and GPT-2's Conv1D."""
+    experts: int = 0
+    """A module of the kind `experts` stands for one projection of each of this many."""
+    router: bool = False
+    """True for the linear map that chooses experts. PEFT adapts it as a parameter."""
 
     @property
     def weight_shape(self) -> tuple[int, ...]:
         if self.kind == "norm":
             return (self.outputs,)
+        if self.kind == "experts":
+            return self.experts, self.outputs, self.inputs
         return (self.inputs, self.outputs) if self.transposed else (self.outputs, self.inputs)
 
 
@@ -54,6 +81,15 @@ class ModelSpec:
     @property
     def vocab(self) -> int:
         return self.modules[self.head].outputs
+
+    @cached_property
+    def experts(self) -> Mapping[str, ExpertSizes]:
+        """The sizes of each layer's experts, by the name of the module that holds them all."""
+        return {
+            name.removesuffix(f".{GATE}"): ExpertSizes(one.experts, one.inputs, one.outputs)
+            for name, one in self.modules.items()
+            if one.kind == "experts" and name.endswith(GATE)
+        }
 
     @cached_property
     def parameters(self) -> Mapping[str, tuple[int, ...]]:

@@ -12,7 +12,7 @@ from adapters.formats.tensors import read_shapes
 from adapters.sources.files import SAFETENSORS, AdapterFiles, file_size, find_files
 from adapters.spec import ModelSpec
 
-_LOW_RANK: tuple[Role, ...] = (*FACTORS, "magnitude", "lora_bias")
+_LOW_RANK: tuple[Role, ...] = (*FACTORS, "experts_a", "experts_b", "magnitude", "lora_bias")
 
 
 def low_rank_values_over(limit: int, folder: Path, spec: ModelSpec) -> int | None:

@@ -5,7 +5,7 @@ Each of PEFT's options is applied, known to have no effect on inference, or refu
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -26,7 +26,7 @@ _CONVERT = (
 INERT = frozenset(
     {
         # These record where the adapter came from.
-        *("auto_mapping", "base_model_name_or_path", "peft_version", "revision"),
+        *("auto_mapping", "base_model_name_or_path", "revision"),
         # These act in training only.
         *("inference_mode", "lora_dropout", "runtime_config", "monteclora_config", "velora_config"),
         # These configure an initialisation, which `init_lora_weights` selects.
@@ -87,6 +87,9 @@ class PeftConfig(Struct, frozen=True):
     trainable_token_indices: list[int] | dict[str, list[int]] = []
     ensure_weight_tying: bool = False
     alora_invocation_tokens: InvocationTokens = ()
+    peft_version: Any = None
+    lora_B_layout: Literal["rank_major", "grouped_by_expert"] | None = None
+    """Unsloth writes this. It is the order of the columns of fused experts' B."""
 
     @property
     def names_targets(self) -> bool:

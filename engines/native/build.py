@@ -27,6 +27,7 @@ from engines.native.models.families import choose_decoder
 from engines.native.models.fused import FusedDecoder
 from engines.native.models.loader import load_model, open_tensors, stored_dtype
 from engines.native.models.quantized_linear import quantized_bytes
+from engines.native.models.stored_experts import quantized_expert_bytes
 from engines.native.models.transformers_decoder import TransformersDecoder, move_to_device
 from engines.native.process.messages import Submit
 from engines.native.proof import PROOF_PAGES, Proof
@@ -134,6 +135,7 @@ def _build(setup: Setup, progress: Report, wake: Wake) -> tuple[EngineCore, Engi
         # Whatever the config says, a stored head that is not the embedding is kept.
         setup = replace(setup, model=setup.model.untied())
     quantized = quantized_bytes(loaded, setup.dtype)
+    quantized |= quantized_expert_bytes(loaded, setup.model.spec, setup.dtype)
     if not quantized:  # Whatever the config says, the tensors decide.
         setup = replace(setup, model=replace(setup.model, scheme=None))
     if not setup.expands_weights:
@@ -213,9 +215,9 @@ def _make_decoder(
     if setup.family:
         decoder = setup.family(loaded, model, device, setup.dtype, lay_out, max_length)
     else:
-        move_to_device(loaded, device)
-        proof = Proof(loaded, model, budgets, fp8_scales)
-        decoder = TransformersDecoder(loaded, model, lay_out, max_length)
+        experts = move_to_device(loaded, model, device)
+        proof = Proof(loaded, experts, model, budgets, fp8_scales)
+        decoder = TransformersDecoder(loaded, model, lay_out, max_length, experts)
     torch.cuda.empty_cache()
     return decoder, proof
 

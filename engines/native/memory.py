@@ -66,6 +66,8 @@ def split_memory(
     # The widest input of a linear module is the MLP's inner width. A layer holds three tensors of
     # that width and six of the model's, and the allocator may keep three times what is in use.
     inner = max(module.inputs for module in spec.modules.values() if module.kind == "linear")
+    for sizes in spec.experts.values():  # A token has a row in them for each of its experts.
+        inner = max(inner, model.trace.top_k * (sizes.width + sizes.hidden))
     activations = 3 * tokens * (3 * inner + 6 * embedding.outputs) * dtype.itemsize
     logits = 3 * (sequences + SCORED_ROWS) * spec.vocab * torch.float32.itemsize
     host = _free_host_memory()
@@ -133,7 +135,7 @@ def least_quantized_bytes(model: ModelConfig) -> dict[str, int]:
     return {
         name: _values(spec, name) * bits // 8
         for name, module in spec.modules.items()
-        if module.kind == "linear" and name != spec.head
+        if module.kind in ("linear", "experts") and name != spec.head
     }
 
 

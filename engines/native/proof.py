@@ -7,7 +7,7 @@ state outside attention, or mixes positions in some other way, gives different l
 
 import math
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -15,10 +15,12 @@ from itertools import cycle
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import DynamicCache
 
 from adapters.adapter import Adapter, LowRank
+from adapters.spec import DOWN, GATE_UP, ModelSpec
 from engines.native.execution.batch import Span
 from engines.native.execution.kv_cache import KVScales
 from engines.native.execution.runner import ModelRunner
@@ -28,6 +30,8 @@ from engines.native.memory import Budgets
 from engines.native.models.config import ModelConfig
 from engines.native.models.errors import UnsupportedModelError
 from engines.native.models.quantized_linear import QuantizedLinear
+from engines.native.models.router import redirect_projection
+from engines.native.weights.experts import Experts
 from engines.native.weights.fp8 import FP8, FP8_MAX
 
 _LENGTHS = (24, 19)
@@ -57,7 +61,12 @@ class _Case:
 
 class Proof:
     def __init__(
-        self, loaded: Any, model: ModelConfig, budgets: Budgets, fp8_scales: KVScales | None = None
+        self,
+        loaded: Any,
+        experts: list[Experts],
+        model: ModelConfig,
+        budgets: Budgets,
+        fp8_scales: KVScales | None = None,
     ) -> None:
         """Compute the right answers. `loaded` is transformers' model, on its device, unchanged.
 
@@ -65,8 +74,11 @@ class Proof:
         """
         self._model, self._budgets = model, budgets
         spec, embedding = model.spec, loaded.get_submodule(model.spec.embedding).weight
+        of_experts = {module: one for one in experts for module in one.modules}
 
         def weight_of(name: str) -> Tensor:
+            if name in of_experts:
+                return of_experts[name].matrix(name.rpartition(".")[2], 0)
             source = loaded.get_submodule(name)
             if isinstance(source, QuantizedLinear):
                 return source.matrix.dequantize()
@@ -85,8 +97,11 @@ class Proof:
             tokens = torch.randint(spec.vocab // 8, spec.vocab // 2, size, generator=generator)
             run = partial(loaded, input_ids=tokens.to(embedding.device), use_cache=False)
             with ExitStack() as changes:
+                updates = self.adapter.low_rank if adapted else {}
+                for one in experts:
+                    changes.enter_context(_lent(one, updates, loaded))
                 if adapted:
-                    changes.enter_context(_applied(self.adapter, loaded))
+                    changes.enter_context(_applied(self.adapter, spec, loaded))
                 expected = rounded = run().logits[0]
                 if fp8_scales is not None:
                     cache = _rounding_cache(fp8_scales)
@@ -94,7 +109,7 @@ class Proof:
                 if embedding.dtype != torch.float32:
                     changes.enter_context(_in_float32(loaded))
                     expected = run().logits[0]
-            rounding = _error(rounded, expected)
+            rounding = self._error(rounded, expected)
             if not math.isfinite(rounding):
                 # transformers' attention scores can overflow float16, where ours are float32.
                 rounding = _USUAL_ROUNDING * torch.finfo(embedding.dtype).eps
@@ -107,7 +122,7 @@ class Proof:
             if not (found.isfinite().all() and case.expected.isfinite().all()):
                 remedy = "Try --dtype bfloat16 or float32, and check that its weights are intact."
                 raise UnsupportedModelError(model_type, "its logits are not finite", remedy)
-            error = _error(found, case.expected)
+            error = self._error(found, case.expected)
             if not error <= _TOLERANCE + _ROUNDING_FACTOR * case.rounding:
                 raise UnsupportedModelError(
                     model_type,
@@ -142,11 +157,12 @@ class Proof:
             for index, part in zip(spans, parts, strict=True):
                 logits[index].append(part)
 
-
-def _error(found: Tensor, expected: Tensor) -> float:
-    """Return the mean relative error of the rows. A shift of a whole row changes no answer."""
-    found, expected = (rows - rows.mean(1, keepdim=True) for rows in (found.float(), expected))
-    return float(((found - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)).mean())
+    def _error(self, found: Tensor, expected: Tensor) -> float:
+        """Return the typical relative error of a row. A shift of a whole row changes no answer."""
+        found, expected = (rows - rows.mean(1, keepdim=True) for rows in (found.float(), expected))
+        errors = (found - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)
+        # Rounding can send a token to another expert, which changes a few rows a lot.
+        return float(errors.median() if self._model.spec.experts else errors.mean())
 
 
 def _rounding_cache(scales: KVScales) -> Any:
@@ -165,8 +181,8 @@ def _rounding_cache(scales: KVScales) -> Any:
 
 
 @contextmanager
-def _applied(adapter: Adapter, loaded: nn.Module) -> Iterator[None]:
-    """Apply an adapter with hooks, which share no code with the engine's ops."""
+def _applied(adapter: Adapter, spec: ModelSpec, loaded: nn.Module) -> Iterator[None]:
+    """Apply all but the experts' updates, with hooks which share no code with the engine's ops."""
 
     def add_delta(update: LowRank, module: nn.Module, args: tuple[Tensor], y: Tensor) -> Tensor:
         a, b = update.a.to(y), update.b.to(y)
@@ -176,15 +192,49 @@ def _applied(adapter: Adapter, loaded: nn.Module) -> Iterator[None]:
             shrunk = args[0] @ a.T
         return y + update.scale * (shrunk @ b.T)
 
+    def project(update: LowRank, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return F.linear(x, weight + update.scale * update.b.to(x) @ update.a.to(x), bias)
+
     with ExitStack() as undo:
         for name, update in adapter.low_rank.items():
-            hook = partial(add_delta, update)
-            undo.enter_context(loaded.get_submodule(name).register_forward_hook(hook))
+            if spec.modules[name].router:
+                router = loaded.get_submodule(name)
+                undo.callback(setattr, router, "forward", router.forward)
+                redirect_projection(router, partial(project, update))
+            elif spec.modules[name].kind != "experts":
+                hook = partial(add_delta, update)
+                undo.enter_context(loaded.get_submodule(name).register_forward_hook(hook))
         for name, trained in adapter.replaced.items():
             parameter = loaded.get_parameter(name)
             undo.callback(setattr, parameter, "data", parameter.data)
             parameter.data = trained.to(parameter)
         yield
+
+
+@contextmanager
+def _lent(experts: Experts, updates: Mapping[str, LowRank], loaded: nn.Module) -> Iterator[None]:
+    """Give transformers' own experts their weights, with any updates merged, while they run."""
+    module, count = loaded.get_submodule(experts.module), experts.sizes.count
+    gate_up, down = module.get_parameter(GATE_UP), module.get_parameter(DOWN)
+    forward, empty = module.forward, gate_up.data
+
+    def lending(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        for parameter, weight in (gate_up, experts.gate_up), (down, experts.down):
+            parameter.data = weight.dequantize().to(x.dtype, copy=True).unflatten(0, (count, -1))
+        stacks = *gate_up.data.chunk(2, dim=1), down.data
+        for name, stack in zip(experts.modules, stacks, strict=True):
+            if update := updates.get(name):
+                stack.baddbmm_(update.b.to(x), update.a.to(x), alpha=update.scale)
+        try:
+            return forward(x, *args, **kwargs)
+        finally:
+            gate_up.data = down.data = empty
+
+    module.forward = lending
+    try:
+        yield
+    finally:
+        module.forward = forward
 
 
 @contextmanager

@@ -6,6 +6,8 @@ from typing import Literal, NamedTuple
 Role = Literal[
     # These are the parts of a low-rank update.
     "a", "b", "embedding_a", "embedding_b", "magnitude", "lora_bias",
+    # For these two, a key's `parameter` is whatever follows `experts` in the name.
+    "experts_a", "experts_b",
     # These are whole parameters: one whose owner the name does not state, the base model's own, and
     # a trained copy.
     "parameter", "base", "copy",
@@ -20,7 +22,10 @@ _PREFIX = re.compile(r"((base_model|model|module|pretrained_model|language_model
 _OUTER = re.compile(r"^((base_model|model|module|pretrained_model)\.)*base_model\.model\.")
 _NAME = r"(?:\.[^.]+)??"  # This matches the adapter's name, where the trainer left it in.
 _PARAMETER = r"\.(?P<parameter>weight|bias)"
+_OF_EXPERTS = r"(?<=\.experts)(?P<parameter>\.base_layer|\.\d{1,9}\.\w+|\.w[123]|)"
 _ENDINGS: dict[Role, str] = {
+    "experts_a": rf"{_OF_EXPERTS}\.lora_A{_NAME}\.weight",
+    "experts_b": rf"{_OF_EXPERTS}\.lora_B{_NAME}\.weight",
     "a": rf"\.lora_A{_NAME}\.weight",
     "b": rf"\.lora_B{_NAME}\.weight",
     "lora_bias": rf"\.lora_B{_NAME}\.bias",

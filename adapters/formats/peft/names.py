@@ -87,6 +87,7 @@ class ModelNames:
         self._spec = spec
         self.spelling = spelling_of(spec.modules)
         self._modules = {self._bare(module): module for module in spec.modules}
+        self._experts = {self._bare(module): module for module in spec.experts}
         if spec.head in HEAD_NAMES:
             self._modules |= dict.fromkeys(HEAD_NAMES, spec.head)
         self._fixed = {self._bare(parameter) for parameter in spec.fixed}
@@ -102,7 +103,10 @@ class ModelNames:
 
     def identify(self, name: str, label: str) -> Key:
         spec, key = self._spec, parse_key(name)
-        if key:
+        if key and key.role in ("experts_a", "experts_b"):
+            if experts := self._experts.get(self._bare(key.module)):
+                return key._replace(module=experts)
+        elif key:
             module = key.module
             if module not in spec.modules:
                 module = self._modules.get(self._bare(module), "")
@@ -127,6 +131,8 @@ class ModelNames:
         )
 
     def _bare(self, name: str) -> str:
+        if self._spec.experts:  # transformers 4 has this name for Mixtral's `mlp`.
+            name = name.replace(".block_sparse_moe.", ".mlp.")
         return bare(name).removeprefix(f"{self._spec.base_prefix}.")
 
 

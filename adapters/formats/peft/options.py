@@ -6,7 +6,7 @@ from adapters.formats.peft.contents import Contents
 from adapters.formats.peft.names import OLDER_VISION, TEXT_ONLY, VISION, Spelling
 from adapters.sources.matching import NameList, PatternTable, match
 from adapters.sources.peft_config import PeftConfig
-from adapters.spec import layer_of
+from adapters.spec import GATE, GATE_UP, PROJECTION_NAMES, layer_of
 
 _TIED_NAMES = ("embed_tokens", "lm_head")
 """PEFT applies `ensure_weight_tying` only if the config has one of these names, in any model."""
@@ -58,6 +58,18 @@ class Options:
         return (
             isinstance(targets, str) or name in self._targets.names or self._in_chosen_layer(name)
         )
+
+    def targets_experts(self, name: str) -> bool:
+        """`name` is a fused parameter, or a projection of one expert or of all.
+
+        PEFT takes the name of an expert's projection in `target_modules` for the fused parameter.
+        """
+        if not self.config.names_targets or self.spelled(name) in self._parameters:
+            return True
+        module, _, own = name.rpartition(".")
+        projection = GATE if own == GATE_UP else PROJECTION_NAMES[own]
+        spellings = [one for one, meaning in PROJECTION_NAMES.items() if meaning == projection]
+        return any(self.targets(f"{module}.{one}", projection=True) for one in spellings)
 
     def token_ids_of(self, module: str, *, embedding: bool) -> list[int] | None:
         indices = self.config.trainable_token_indices

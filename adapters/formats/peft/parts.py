@@ -23,7 +23,7 @@ def pair_factors(contents: Contents, options: Options, key: Key, kind: str) -> t
     """Return the keys of the two matrices that update `key`'s module, which is of this `kind`."""
     roles = FACTORS[2:] if kind == "embedding" else FACTORS[:2]
     key_a, key_b = (Key(key.module, role) for role in roles)
-    if kind == "norm" or key_a not in contents.unused or key_b not in contents.unused:
+    if kind in ("norm", "experts") or key_a not in contents.unused or key_b not in contents.unused:
         stem = f"lora_{roles[0][:-1]}"
         raise contents.error(
             key,

@@ -1,5 +1,7 @@
 """This module reads a PEFT folder without its base model, to describe it and not to serve it."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,7 @@ from adapters.errors import AdapterError
 from adapters.formats.digest import make_adapter
 from adapters.formats.peft import parts
 from adapters.formats.peft.contents import SAME_RUN, Contents
+from adapters.formats.peft.experts import guess_sizes, take_experts
 from adapters.formats.peft.heads import take_classifier, without_lm_head
 from adapters.formats.peft.keys import Key
 from adapters.formats.peft.names import FileNames
@@ -23,6 +26,7 @@ def preview_peft(files: AdapterFiles) -> tuple[Adapter, bool]:
     """Return what the files hold, and whether its digest is the same for every model that it fits.
 
     It is not if the embedding or the head changes in a way that a tied model passes to the other.
+    Nor is it with experts, whose sizes are then only guessed.
     """
     config, tensors = read_peft_config(files.config), read_tensors(files.weights)
     classifier = take_classifier(files.weights.name, tensors, config, hidden_size=None)
@@ -33,11 +37,12 @@ def preview_peft(files: AdapterFiles) -> tuple[Adapter, bool]:
     options = choose_options(config, contents, names.spelling)
     keys = {key.module: key for key in contents.keys(*parts.FACTORS)}
     low_rank = {module: _low_rank(contents, options, key) for module, key in keys.items()}
+    experts = take_experts(contents, options, partial(guess_sizes, contents, options))
     replaced, token_rows = _replaced(contents, options), _token_rows(contents, options)
     contents.require_empty()
     adapter = make_adapter(
         "peft",
-        low_rank,
+        low_rank | experts,
         replaced,
         token_rows,
         contents.tower_tensors,
@@ -45,7 +50,7 @@ def preview_peft(files: AdapterFiles) -> tuple[Adapter, bool]:
         invocation_tokens=config.alora_invocation_tokens,
     )
     has_table = any(tensor.dim() == 2 for tensor in replaced.values())
-    return adapter, not (has_table or token_rows or config.ensure_weight_tying)
+    return adapter, not (has_table or token_rows or experts or config.ensure_weight_tying)
 
 
 def _low_rank(contents: Contents, options: Options, key: Key) -> LowRank:

@@ -15,6 +15,7 @@ from adapters.formats.digest import make_adapter
 from adapters.formats.peft import parts
 from adapters.formats.peft.activated import check_activated
 from adapters.formats.peft.contents import SAME_RUN, Contents, equal
+from adapters.formats.peft.experts import take_experts
 from adapters.formats.peft.heads import take_classifier, without_lm_head
 from adapters.formats.peft.keys import Key
 from adapters.formats.peft.names import OTHER_MODEL, ModelNames
@@ -57,6 +58,7 @@ class _Reader:
     def read(self, classifier: Tensor | None) -> Adapter:
         keys = {key.module: key for key in self.contents.keys(*parts.FACTORS)}
         low_rank = {module: self._low_rank(key) for module, key in keys.items()}
+        low_rank |= take_experts(self.contents, self.options, lambda m, _: self.spec.experts[m])
         self._tie_low_rank(low_rank)
         self._check_layer_count(low_rank)
         replaced, token_rows = self._replaced(), self._token_rows()
@@ -133,7 +135,7 @@ class _Reader:
 
     def _take_parameter(self, key: Key) -> Tensor:
         size = self.spec.parameters[f"{key.module}.{key.parameter}"]
-        if len(size) == 2 and key.module not in self.tables:
+        if len(size) >= 2 and key.module not in self.tables:
             raise parts.whole_projection(self.contents, key)
         return self.contents.take(key, *size)
 

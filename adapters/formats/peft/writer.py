@@ -13,6 +13,8 @@ from torch import Tensor
 
 from adapters.adapter import CLASSIFIER, Adapter, LowRank
 from adapters.errors import AdapterError
+from adapters.formats.peft.experts import FIRST_KNOWN_ORDER
+from adapters.formats.peft.experts_writer import fuse_experts
 from adapters.shape import ModelShape, as_spec
 from adapters.sources.files import PEFT_CONFIG, SAFETENSORS
 from adapters.spec import ModelSpec
@@ -21,7 +23,7 @@ from adapters.spec import ModelSpec
 def write_peft(
     adapter: Adapter, folder: Path, shape: ModelShape | ModelSpec, *, base_model: str | None = None
 ) -> None:
-    """Create `folder` and write the adapter. Scales become alphas, so no tensor changes."""
+    """Create `folder` and write the adapter. Scales become alphas, so only experts change."""
     spec = as_spec(shape)
     tensors: dict[str, Tensor] = {}
     config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base_model}
@@ -31,6 +33,8 @@ def write_peft(
         options["task_type"] = "SEQ_CLS"
     if adapter.info.invocation_tokens:
         options["alora_invocation_tokens"] = adapter.info.invocation_tokens
+    if "target_parameters" in options:  # This tells a reader which sides of experts are the inputs.
+        options["peft_version"] = str(FIRST_KNOWN_ORDER)
     folder.mkdir(parents=True, exist_ok=True)
     save_file(
         # The tensors are cloned because safetensors refuses tensors that share memory.
@@ -50,7 +54,8 @@ def write_peft(
 def _low_rank(
     updates: Mapping[str, LowRank], spec: ModelSpec, tensors: dict[str, Tensor]
 ) -> dict[str, Any]:
-    for module, update in updates.items():
+    modules = {m: update for m, update in updates.items() if spec.modules[m].kind != "experts"}
+    for module, update in modules.items():
         factor = "lora_embedding_{}" if module == spec.embedding else "lora_{}.weight"
         parts = {
             factor.format("A"): update.a,
@@ -65,8 +70,19 @@ def _low_rank(
             "Only some of the adapter's modules use DoRA, which a PEFT folder cannot express. "
             "Serve the files as they are."
         )
-    ranks = {module: update.rank for module, update in updates.items()}
-    alphas = {module: _plain(update.scale * update.rank) for module, update in updates.items()}
+    ranks_and_scales = {module: (update.rank, update.scale) for module, update in modules.items()}
+    parameters = []
+    for router in [module for module in modules if spec.modules[module].router]:
+        del modules[router]
+        parameters.append(f"{router}.weight")
+        ranks_and_scales[f"{router}.weight"] = ranks_and_scales.pop(router)
+    for parameter, wrapper, update in fuse_experts(updates, spec):
+        tensors |= {f"{wrapper}.lora_A.weight": update.a, f"{wrapper}.lora_B.weight": update.b}
+        parameters.append(parameter)
+        count = spec.experts[parameter.rpartition(".")[0]].count
+        ranks_and_scales[parameter] = update.rank // count, update.scale
+    ranks = {name: rank for name, (rank, _) in ranks_and_scales.items()}
+    alphas = {name: _plain(scale * rank) for name, (rank, scale) in ranks_and_scales.items()}
     r, rank_pattern = _common_and_rest(ranks)
     lora_alpha, alpha_pattern = _common_and_rest(alphas)
     return {
@@ -74,7 +90,8 @@ def _low_rank(
         "lora_alpha": lora_alpha,
         "rank_pattern": rank_pattern,
         "alpha_pattern": alpha_pattern,
-        "target_modules": _targets(updates, spec),
+        "target_modules": _targets(modules, spec),
+        **({"target_parameters": sorted(parameters)} if parameters else {}),
         "fan_in_fan_out": any(spec.modules[m].transposed for m in updates if m != spec.embedding),
         "use_dora": True in dora,
         "lora_bias": any(update.bias is not None for update in updates.values()),
@@ -115,7 +132,7 @@ def _whole(adapter: Adapter, spec: ModelSpec, tensors: dict[str, Tensor]) -> dic
 
 def _targets(updates: Mapping[str, LowRank], spec: ModelSpec) -> list[str]:
     """Return `target_modules`: a short name if all modules of that name have updates."""
-    if spec.towers:  # A short name could match a tower's modules too.
+    if spec.towers or spec.experts:  # A short name could match a tower's modules or experts too.
         return sorted(updates)
     others = (spec.modules.keys() - updates.keys()) | spec.fixed
     ambiguous = {part for name in others for part in name.split(".")}

@@ -66,6 +66,10 @@ def convert(
             help="Multiply every scale. For .npy files that lack it: lora_alpha / r.",
         ),
     ] = 1.0,
+    regroup_experts: Annotated[
+        bool,
+        typer.Option("--regroup-experts", help="Repair experts that an older Unsloth trained."),
+    ] = False,
 ) -> None:
     """Write any readable adapter as a clean PEFT folder."""
     if not 0 < abs(scale) < 1e6:
@@ -73,7 +77,8 @@ def convert(
     from app.cli.adapter.convert import convert as write
     from app.cli.adapter.describe import describe
 
-    _show(describe(write(fetch_adapter(source), absolute(target), model, scale)), model, False)
+    written = write(fetch_adapter(source), absolute(target), model, scale, regroup=regroup_experts)
+    _show(describe(written), model, False)
     print(f"Wrote {target}")
 
 

@@ -19,10 +19,13 @@ from transformers import AutoTokenizer
 
 from adapters.errors import LoraplexError
 from adapters.formats import read_adapter
+from adapters.formats.peft.expert_order import looks_grouped_by_expert
+from adapters.formats.peft.experts import is_peft_layout
 from adapters.formats.peft.names import TEXT_ONLY, spelling_of
 from adapters.formats.peft.resizing import read_saved_rows
 from adapters.formats.tensors import read_tensors
 from adapters.sources.files import TOKENIZER, find_files, read_text
+from adapters.sources.peft_config import read_peft_config
 from app.cli.adapter.base_model import load_spec
 from app.cli.adapter.convert import convert
 from app.cli.adapter.reference_model import load_reference_model
@@ -82,6 +85,18 @@ class Reference:
                 "PEFT did not find some of the tensors that it expected, and left those modules "
                 "unadapted. If their names are at fault, `loraplex adapter convert` fixes them."
             )
+        if self._looks_grouped_by_expert():
+            self.notes.append(
+                "The experts' B matrices look as if an older Unsloth trained them in its own "
+                "order. The server and PEFT then both misread them, and agree with each other. If "
+                "the answers are poor, repair it with `loraplex adapter convert --regroup-experts`."
+            )
+
+    def _looks_grouped_by_expert(self) -> bool:
+        with suppress(LoraplexError):
+            spec = load_spec(self._name)
+            return bool(spec.experts) and looks_grouped_by_expert(read_adapter(self._adapter, spec))
+        return False
 
     def _find_resizing(self) -> int | None:
         """Return the number of rows that PEFT needs in the tables, if the model has another."""
@@ -96,7 +111,11 @@ class Reference:
         files = find_files(self._adapter)
         if files.format != "peft":
             return "PEFT cannot read .npy files"
-        saved = spelling_of(read_tensors(files.weights))
+        names = read_tensors(files.weights).keys()
+        with suppress(LoraplexError):  # PEFT may read a config that the server would refuse.
+            if not is_peft_layout(names, read_peft_config(files.config)):
+                return "PEFT has another layout for experts than this file"
+        saved = spelling_of(names)
         loaded = spelling_of(name for name, _ in self._model.named_parameters())
         if saved.is_vision != loaded.is_vision or saved not in (loaded, TEXT_ONLY):
             return "PEFT expects other names for this model's modules than the adapter has"

@@ -5,6 +5,7 @@ from typing import Protocol, TypeVar
 from torch import Tensor
 
 from engines.native.execution.batch import Span
+from engines.native.weights.experts import Experts
 from engines.native.weights.layers import Attention, Linear, Norm, QkvProjection
 
 BatchT = TypeVar("BatchT")
@@ -45,6 +46,14 @@ class Ops(LlamaOps[BatchT], Protocol[BatchT]):
 
     def gate_up_gelu(self, x: Tensor, linear: Linear, batch: BatchT) -> Tensor:
         """Return `gelu(gate(x)) * up(x)`, with GELU's tanh approximation."""
+
+    def moe(
+        self, x: Tensor, expert_ids: Tensor, routing: Tensor, experts: Experts, batch: BatchT
+    ) -> Tensor:
+        """Return the sum of each row's experts, each times its weight in `routing`.
+
+        `expert_ids` and `routing` are [rows, top_k].
+        """
 
     def store_kv(self, keys: Tensor, values: Tensor, attention: Attention, batch: BatchT) -> None:
         """Write [rows, KV heads, head_dim] of keys and of values to the rows' slots."""

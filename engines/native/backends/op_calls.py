@@ -12,9 +12,10 @@ from torch import Generator, Tensor
 
 from engines.native.execution.batch import Inputs, Span
 from engines.native.models.decoder import Decoder
+from engines.native.weights.experts import Experts
 from engines.native.weights.layers import Attention, Linear, Norm, QkvProjection
 
-Argument = Tensor | Linear | Norm | Attention | QkvProjection
+Argument = Tensor | Linear | Norm | Attention | QkvProjection | Experts
 
 
 @dataclass(frozen=True)
@@ -55,9 +56,15 @@ class OpCall:
         return self.with_activations(lambda row: row.new_zeros(rows, *row.shape[1:]))
 
     def with_noise(self, rows: int, generator: Generator) -> list[Argument]:
-        return self.with_activations(
-            lambda row: row.new_empty(rows, *row.shape[1:]).normal_(generator=generator)
-        )
+        def noise(row: Tensor) -> Tensor:
+            empty = row.new_empty(rows, *row.shape[1:])
+            if empty.is_floating_point():
+                return empty.normal_(generator=generator)
+            # The only integers that an op takes are the ids of experts.
+            (experts,) = (one for one in self.arguments if isinstance(one, Experts))
+            return empty.random_(experts.sizes.count, generator=generator)
+
+        return self.with_activations(noise)
 
 
 def list_op_calls(decoder: Decoder) -> list[OpCall]:
@@ -111,6 +118,12 @@ class _Recorder:
     def gate_up_gelu(self, x: Tensor, linear: Linear, batch: Any) -> Tensor:
         self._note("gate_up_gelu", x, linear)
         return x.new_zeros(1, linear.widths[0])
+
+    def moe(
+        self, x: Tensor, expert_ids: Tensor, routing: Tensor, experts: Experts, batch: Any
+    ) -> Tensor:
+        self._note("moe", x, expert_ids, routing, experts)
+        return x.new_zeros(x.shape)
 
     def _note(self, op: str, *arguments: Argument) -> None:
         kinds = (one.shape if isinstance(one, Tensor) else one.kind for one in arguments)

@@ -26,6 +26,8 @@ from engines.native.weights.layers import Linear, Weights
 
 ALIGN = 64
 FIELDS = ("rank", "a", "b", "gain", "bias")
+EXPERT_FIELDS = ("rank", "a", "b", "a_stride", "b_stride")
+"""Experts have no gain or bias. A stride is the rank, or 0 for a factor that they all share."""
 
 _DORA_NORMS = threading.Lock()
 """Adapters are read side by side, but there is room to dequantise only one matrix at a time."""
@@ -38,8 +40,8 @@ Offsets = dict[str, dict[str, tuple[int, torch.Size]]]
 class Update:
     """What an adapter changes in one module."""
 
-    a: Tensor | None = None  # [rank, inputs]
-    b: Tensor | None = None  # [rank, outputs]
+    a: Tensor | None = None  # [rank, inputs]; for experts, [experts or 1, rank, inputs]
+    b: Tensor | None = None  # [rank, outputs], and likewise
     gain: Tensor | None = None  # [outputs]; for a norm, its whole weight
     bias: Tensor | None = None  # [outputs]; for a norm, its whole bias
     weight: Tensor | None = None  # [outputs, inputs] of a classifier, or of a head's added rows
@@ -144,14 +146,18 @@ def pack(adapter: Adapter, base: Weights) -> PackedAdapter:
 
     offsets: Offsets = {module: {} for module, fields in updates.items() if fields}
     end = table_size(base.spec, dtype)
+    starts: dict[int, int] = {}
     # Going field by field makes the matrices of modules that share an input adjacent.
     for name in ("a", "b", "gain", "bias", "weight", "rows", "token_ids"):
         for module, fields in updates.items():
             if name in fields:
                 if name == "token_ids":
                     fields[name] = fields[name].view(dtype)
-                offsets[module][name] = end, fields[name].shape
-                end += _aligned(fields[name].numel())
+                # The gate and up projections of fused experts have one A, which is stored once.
+                is_shared = name == "a" and fields[name].dim() == 3
+                start = starts.setdefault(id(fields[name]), end) if is_shared else end
+                offsets[module][name] = start, fields[name].shape
+                end = max(end, start + _aligned(fields[name].numel()))
 
     data = host_zeros(end, dtype)
     table = np.zeros((len(rows), len(FIELDS)), np.int32)
@@ -160,9 +166,7 @@ def pack(adapter: Adapter, base: Weights) -> PackedAdapter:
             if name != "token_ids":
                 data[at : at + size.numel()].view(size).copy_(updates[module][name])
         if module in rows:
-            rank = places["a"][1][0] if "a" in places else 0
-            starts = [places[name][0] // ALIGN if name in places else 0 for name in FIELDS[1:]]
-            table[rows[module]] = rank, *starts
+            table[rows[module]] = _table_row(places)
     if not all(bound.isfinite() for bound in data.aminmax()):
         raise AdapterError(
             f"With its scale applied the adapter's weights are not finite in {dtype}. "
@@ -174,9 +178,18 @@ def pack(adapter: Adapter, base: Weights) -> PackedAdapter:
             at, size = places["token_ids"]
             data[at : at + size.numel()] = updates[module]["token_ids"]
     data.view(torch.int32)[: table.size] = torch.from_numpy(table.ravel())
-    highest = dict(zip(FIELDS, table.max(0).tolist(), strict=True))
-    has_extras, vocab = highest["gain"] + highest["bias"] > 0, adapter.vocab_size or base.spec.vocab
-    return PackedAdapter(adapter.info, data, offsets, highest["rank"], has_extras, vocab)
+    max_rank = int(table[:, FIELDS.index("rank")].max())
+    has_extras = any({"gain", "bias"} & offsets[module].keys() for module in offsets.keys() & rows)
+    vocab = adapter.vocab_size or base.spec.vocab
+    return PackedAdapter(adapter.info, data, offsets, max_rank, has_extras, vocab)
+
+
+def _table_row(places: dict[str, tuple[int, torch.Size]]) -> list[int]:
+    rank = places["a"][1][-2] if "a" in places else 0
+    starts = [places[name][0] // ALIGN if name in places else 0 for name in FIELDS[1:]]
+    if rank and len(places["a"][1]) == 3:
+        starts[-2:] = [rank if places[name][1][0] > 1 else 0 for name in "ab"]
+    return [rank, *starts]
 
 
 def host_zeros(size: int, dtype: torch.dtype) -> Tensor:
@@ -214,7 +227,9 @@ def _fold(adapter: Adapter, module: str, base: Weights) -> dict[str, Tensor]:
 
     low_rank, gain, bias = adapter.low_rank.get(module), None, None
     if low_rank:
-        fields["a"], fields["b"] = low_rank.a, low_rank.b.T.float() * low_rank.scale
+        fields["a"], fields["b"] = low_rank.a, low_rank.b.mT.float() * low_rank.scale
+        if low_rank.b.dim() == 3:  # For all experts, float32 would take much memory.
+            fields["b"] = fields["b"].to(base.embedding.dtype)
         if low_rank.bias is not None:
             bias = low_rank.bias.float() * low_rank.scale
         if low_rank.magnitude is not None:

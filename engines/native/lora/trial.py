@@ -22,7 +22,7 @@ def trial_adapter(
 ) -> Adapter:
     """Change the output of each module by about `strength` times its size.
 
-    `weight_of` returns a module's weight, as [outputs, inputs] for a linear one.
+    `weight_of` returns a module's weight, as [outputs, inputs] for a linear one or an expert.
     """
     generator = torch.Generator().manual_seed(rank)
 
@@ -41,6 +41,12 @@ def trial_adapter(
             continue
         axis = 0 if module.kind == "embedding" else 1
         sizes = torch.linalg.vector_norm(weight, dim=axis).float().cpu().clamp(min=1e-3)
+        if module.kind == "experts":
+            # In the adapter with every option, the experts share A.
+            a = normal(1 if dora_and_bias else module.experts, rank, module.inputs)
+            b = normal(module.experts, module.outputs, rank) * sizes[:, None]
+            low_rank[name] = LowRank(a / module.inputs**0.5, b / rank**0.5, strength)
+            continue
         low_rank[name] = LowRank(
             normal(rank, module.inputs) / module.inputs**0.5,
             normal(module.outputs, rank) / rank**0.5 * sizes[:, None],

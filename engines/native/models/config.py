@@ -68,7 +68,11 @@ class ModelConfig:
 def read_config(config: EngineConfig) -> ModelConfig:
     """Read config.json, and raise `StartupError` if the model cannot be served."""
     hf, raw = read_hf_config(Path(config.model), config.hf_overrides)
-    return _describe(hf, choose_scheme(raw, config)).with_tokenizer(config.unknown_token_ids)
+    model = _describe(hf, choose_scheme(raw, config))
+    if model.spec.experts and model.scheme and any(one.bits != 8 for one in model.scheme.formats):
+        reason = f"experts are served in 16 bits or FP8, and not as {model.scheme.name}"
+        raise UnsupportedModelError(hf.model_type, reason, "Serve it unquantised, or in FP8.")
+    return model.with_tokenizer(config.unknown_token_ids)
 
 
 def read_spec(folder: str) -> ModelSpec:

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from engines.native.models.attention_hook import redirect_attention
+from engines.native.models.experts_hook import is_experts, redirect_experts
 from engines.native.models.recognize import linear_spec
+from engines.native.models.router import may_be_router, redirect_projection
 
 _SMALL = 2**14
 """Tensors up to this size get real memory, since a family's code may write to them."""
@@ -34,6 +36,10 @@ class DryRun:
     """The input's shape in each call of each module. It is None unless that was one tensor."""
     output_types: dict[str, type] = field(default_factory=dict)
     attentions: list[AttentionCall] = field(default_factory=list)
+    top_k: dict[str, int] = field(default_factory=dict)
+    """For each module of experts that ran, this is how many of them a token gets."""
+    routers: set[str] = field(default_factory=set)
+    """These modules multiplied each token by their weight, though they are not linear modules."""
 
 
 def make_hollow(model: nn.Module) -> None:
@@ -67,9 +73,25 @@ def dry_run(model: nn.Module, part: str, tokens: int) -> DryRun:
         run.attentions.append(AttentionCall(tuple(callers), query, key, value, mask, options))
         return query.new_zeros(1, query.shape[2], query.shape[1], value.shape[3])
 
+    def run_experts(name: str, x: Tensor, expert_ids: Tensor, _: Tensor) -> Tensor:
+        if x.shape[:-1] == expert_ids.shape[:-1] == (tokens,):
+            run.top_k[name] = expert_ids.shape[1]
+        return torch.zeros_like(x)
+
+    def project(name: str, own: Tensor, x: Tensor, weight: Tensor, bias: Any = None) -> Tensor:
+        if weight is own and x.shape[:-1].numel() == tokens:
+            run.routers.add(name)
+        return x.new_zeros(*x.shape[:-1], len(weight))
+
     redirect_attention(model, attend, mask_rules=True)
+    has_experts = any(map(is_experts, model.modules()))
     with ExitStack() as hooks, torch.no_grad():
         for name, module in model.named_modules():
+            if is_experts(module):
+                redirect_experts(module, partial(run_experts, name))
+            elif has_experts and may_be_router(module) and not linear_spec(module):
+                hooks.callback(setattr, module, "forward", module.forward)
+                redirect_projection(module, partial(project, name, module.get_parameter("weight")))
             before = module.register_forward_pre_hook(partial(enter, name), with_kwargs=True)
             hooks.enter_context(before)
             hooks.enter_context(module.register_forward_hook(leave))

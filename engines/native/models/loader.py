@@ -23,6 +23,7 @@ from engines.native.models.config import ModelConfig
 from engines.native.models.errors import UnsupportedModelError, summarize
 from engines.native.models.placeholders import Placeholders
 from engines.native.models.quantized_linear import QuantizedLinear
+from engines.native.models.stored_experts import ExpertPlaceholders
 from engines.native.quantization.scheme import Format
 from engines.native.quantization.stored import FLOATS, StoredModule
 from engines.protocol import StartupError
@@ -83,6 +84,7 @@ def load_model(
     Each quantised module is a `QuantizedLinear`, which with `expand` gives a plain matrix.
     """
     spec, scheme = model.spec, model.scheme
+    experts = ExpertPlaceholders(tensors, spec, scheme, dtype)
     placeholders = Placeholders(tensors, scheme.formats if scheme else (), spec, dtype)
     for name, tensor in tensors.items():
         if name.endswith(("weight", ".weight_packed")) and tensor.dtype not in FLOATS:
@@ -91,6 +93,8 @@ def load_model(
             )
             raise UnsupportedModelError(spec.model_type, reason, "Serve the unquantised model.")
     config = copy.deepcopy(model.hf)
+    if spec.experts:  # The other implementations are only for some dtypes and sizes.
+        config._experts_implementation = "eager"
     if spec.tied:
         _keep_stored_head(tensors, spec, config)
     try:
@@ -118,7 +122,8 @@ def load_model(
     for tower in sorted(spec.towers):
         progress(f"Leaving out {tower}, which text does not pass through")
         loaded.get_submodule(tower).to("meta")
-    placeholders.replace(loaded.requires_grad_(False), expand=expand)
+    experts.replace(loaded.requires_grad_(False), expand=expand)
+    placeholders.replace(loaded, expand=expand)
     if scheme and scheme.at_load:
         _quantize_at_load(loaded, spec, scheme.formats[0], expand)
     return loaded
@@ -147,9 +152,9 @@ def _release_freed_memory() -> None:
 
 
 def _quantize_at_load(loaded: Any, spec: ModelSpec, format: Format, expand: bool) -> None:
-    """Have the decoder's linear modules, which are all but the head, quantised as they are read."""
+    """Have the decoder's linear modules, but for the head and routers, quantised when read."""
     for name, module in spec.modules.items():
-        if module.kind == "linear" and name != spec.head:
+        if module.kind == "linear" and name != spec.head and not module.router:
             plain = loaded.get_submodule(name)
             matrix = plain.weight.data.T if module.transposed else plain.weight.data
             stored = StoredModule(name, {"weight": matrix})

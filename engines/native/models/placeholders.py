@@ -80,10 +80,10 @@ class Placeholders:
                 raise _rearranged(name)
             module = name.removesuffix(".weight")
             spec = self._spec.modules.get(module)
-            if spec and spec.kind == "linear" and module != self._spec.head:
+            if spec and spec.kind == "linear" and module != self._spec.head and not spec.router:
                 quantized = QuantizedLinear(loaded.get_submodule(module), stored, format, expand)
                 loaded.set_submodule(module, quantized)
-            else:  # No kernel reads this quantised. It may be the embedding or the head.
+            else:  # No kernel reads this quantised. It is the embedding, the head or a router.
                 weight.data = format.read(stored, weight.device, weight.dtype).dequantize()
 
 

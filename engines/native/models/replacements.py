@@ -4,14 +4,17 @@ Each keeps a `weight`, because families' code reads its dtype and device.
 """
 
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from engines.native.backends.interface import Ops
 from engines.native.execution.batch import Inputs
 from engines.native.models.decoder import Head
+from engines.native.weights.dense import DenseWeight
 from engines.native.weights.layers import Linear, Norm
 
 
@@ -58,6 +61,25 @@ class AdaptedNorm(nn.Module):
         rows = x.movedim(self.token_axis, 0)
         y = self.context.ops.norm(rows, self.norm, self.context.batch)
         return y.movedim(0, self.token_axis)
+
+
+class AdaptedProjection:
+    """A router's call of `F.linear`, plus each row's adapter."""
+
+    def __init__(self, linear: Linear, context: ForwardContext) -> None:
+        self.linear, self.context = linear, context
+        matrix = linear.weight.dequantize()
+        self.dtype = matrix.dtype
+        self.deltas_alone = replace(linear, weight=DenseWeight(torch.zeros_like(matrix)), bias=None)
+
+    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        ops, batch = self.context.ops, self.context.batch
+        rows = x.reshape(-1, x.shape[-1]).to(self.dtype).contiguous()
+        if x.dtype == self.dtype and (bias is None) == (self.linear.bias is None):
+            return ops.linear(rows, self.linear, batch).view(*x.shape[:-1], -1)
+        # Some families route in float32, which the ops do not have beside a narrower dtype.
+        deltas = ops.linear(rows, self.deltas_alone, batch)
+        return F.linear(x, weight, bias) + deltas.view(*x.shape[:-1], -1)
 
 
 class AdaptedEmbedding(nn.Module):

@@ -11,11 +11,18 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from adapters.spec import ModelSpec, ModuleSpec
+from adapters.spec import DOWN, GATE, UP, ModelSpec, ModuleSpec
 from engines.native.models.attention_hook import MaskRule
 from engines.native.models.dry_run import AttentionCall, DryRun, dry_run, make_hollow
 from engines.native.models.errors import UnsupportedModelError, summarize
+from engines.native.models.experts_hook import (
+    expert_activation,
+    expert_sizes,
+    is_experts,
+    unusual_layout,
+)
 from engines.native.models.recognize import linear_spec, norm_spec
+from engines.native.weights.experts import Activation
 from engines.native.weights.layers import Attention, AttentionSpec, NormSpec
 
 MAX_HEAD_DIM = 512
@@ -36,6 +43,10 @@ class Trace:
     """For each norm, this is the axis of its input that holds the tokens."""
     num_parameters: int
     """The head counts even if it is tied to the embedding. The towers do not count."""
+    activations: dict[str, Activation]
+    """This is the activation of each module of experts."""
+    top_k: int
+    """A token goes to at most this many experts of a layer."""
 
 
 class _UnsupportedError(Exception):
@@ -56,7 +67,8 @@ def trace(model: Any, max_positions: int) -> Trace:
 
 
 def _trace(model: Any, max_positions: int) -> Trace:
-    _refuse_experts_and_state(model)
+    _refuse_state(model)
+    _refuse_unusual_experts(model)
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     if not isinstance(embedding, nn.Embedding) or not (head_spec := linear_spec(head)):
         raise _UnsupportedError("it does not have one table of token embeddings and a linear head")
@@ -77,7 +89,7 @@ def _trace(model: Any, max_positions: int) -> Trace:
             body = name
     alone = dry_run(model, body, tokens=5)
 
-    modules, norms, token_axes, names = {}, {}, {}, {}
+    modules, norms, token_axes, names, activations = {}, {}, {}, {}, {}
     for name, module in model.named_modules():
         names[module] = name
         axis = _token_axis(name, whole, alone)
@@ -86,6 +98,16 @@ def _trace(model: Any, max_positions: int) -> Trace:
             modules[name] = ModuleSpec("embedding", width, vocab, transposed=True)
         elif module is head:
             modules[name] = head_spec
+        elif name in alone.routers:
+            bias = getattr(module, "bias", None) is not None
+            outputs, inputs = module.weight.shape
+            modules[name] = ModuleSpec("linear", outputs, inputs, bias, router=True)
+        elif is_experts(module):
+            activations[name] = _expert_activation(name, module, alone)
+            sizes = expert_sizes(module)
+            for projection in GATE, UP, DOWN:
+                shape = sizes.shape_of(projection)
+                modules[f"{name}.{projection}"] = ModuleSpec("experts", *shape, experts=sizes.count)
         elif axis is None:
             continue
         elif linear := linear_spec(module):
@@ -97,7 +119,7 @@ def _trace(model: Any, max_positions: int) -> Trace:
             norms[name], token_axes[name] = norm, axis
 
     towers = _towers(model, "", body, whole)
-    sizes = {
+    counts = {
         name: parameter.numel()
         for name, parameter in model.named_parameters()
         if not name.startswith(tuple(f"{tower}." for tower in towers))
@@ -110,19 +132,40 @@ def _trace(model: Any, max_positions: int) -> Trace:
         head=names[head],
         tied=tied,
         base_prefix=trunk.partition(".")[0],
-        fixed=frozenset(name for name in sizes if name.rpartition(".")[0] not in modules),
+        fixed=frozenset(name for name in counts if name.rpartition(".")[0] not in modules),
         towers=frozenset(towers),
     )
     attentions = _attentions(alone, max_positions)
     output = whole.output_types[trunk]
-    parameters = sum(sizes.values())
-    return Trace(spec, body, trunk, output, attentions, norms, token_axes, parameters)
+    parameters, top_k = sum(counts.values()), max(alone.top_k.values(), default=0)
+    return Trace(
+        spec, body, trunk, output, attentions, norms, token_axes, parameters, activations, top_k
+    )
 
 
-def _refuse_experts_and_state(model: Any) -> None:
+def _refuse_unusual_experts(model: Any) -> None:
+    modules = dict(model.get_decoder().named_modules())
+    experts = [module for module in modules.values() if is_experts(module)]
+    if not experts and (name := next((name for name in modules if "expert" in name), None)):
+        raise _UnsupportedError(
+            f"it is a mixture of experts ({name}) that does not use transformers' interface for "
+            "experts, which needs transformers 5"
+        )
+    for module in experts:
+        if layout := unusual_layout(module):
+            raise _UnsupportedError(f"it is a mixture of experts with {layout}")
+
+
+def _expert_activation(name: str, module: nn.Module, run: DryRun) -> Activation:
+    if name not in run.top_k:
+        raise _UnsupportedError(f"it is a mixture of experts that is not routed by token ({name})")
+    if not (activation := expert_activation(module)):
+        raise _UnsupportedError("it is a mixture of experts whose activation is not SiLU or GELU")
+    return activation
+
+
+def _refuse_state(model: Any) -> None:
     for name, module in model.get_decoder().named_modules():
-        if "expert" in name:
-            raise _UnsupportedError(f"it is a mixture of experts ({name})")
         if isinstance(module, nn.Conv1d):
             raise _UnsupportedError(
                 f"it has recurrent or convolutional layers ({name}), whose state cannot be paged"

@@ -1,22 +1,26 @@
 """The transformers decoder: a family's own model code, running on our ops.
 
 The model sees a batch as one sequence of packed rows, [1, tokens], with explicit positions. Its
-attention, linear layers, norms and embedding are replaced, so that each row meets only its own
-sequence's KV and its own adapter. There is no code here for any one family.
+attention, linear layers, experts, norms and embedding are replaced, so that each row meets only its
+own sequence's KV and its own adapter. There is no code here for any one family.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from adapters.spec import DOWN, GATE_UP
 from engines.native.backends.interface import BatchT, Ops
 from engines.native.execution.batch import Inputs
 from engines.native.models.attention_hook import redirect_attention
 from engines.native.models.config import ModelConfig
 from engines.native.models.decoder import Head
+from engines.native.models.experts_hook import redirect_experts
 from engines.native.models.hf_config import rope_parameters
 from engines.native.models.loader import map_on
 from engines.native.models.quantized_linear import QuantizedLinear
@@ -25,16 +29,23 @@ from engines.native.models.replacements import (
     AdaptedHead,
     AdaptedLinear,
     AdaptedNorm,
+    AdaptedProjection,
     ForwardContext,
     RopeTable,
 )
+from engines.native.models.router import redirect_projection
+from engines.native.models.stored_experts import stored_experts
 from engines.native.weights.dense import DenseWeight, LayOut
+from engines.native.weights.experts import Experts
 from engines.native.weights.layers import Linear, Norm, Weights
 from engines.native.weights.weight import Weight
 
 
-def move_to_device(loaded: Any, device: torch.device) -> None:
-    """Move the tensors one at a time. They are copied, so that none stays mapped to the file."""
+def move_to_device(loaded: Any, model: ModelConfig, device: torch.device) -> list[Experts]:
+    """Move the tensors one at a time. They are copied, so that none stays mapped to the file.
+
+    Return the experts, whose weights the model does not hold.
+    """
 
     def move(tensor: Tensor) -> None:
         if not tensor.is_meta:
@@ -45,9 +56,23 @@ def move_to_device(loaded: Any, device: torch.device) -> None:
     quantized = [module for module in loaded.modules() if isinstance(module, QuantizedLinear)]
     map_on(device, lambda module: module.load(device, dtype), quantized)
 
+    def read_experts(name: str) -> Experts:
+        weights = stored_experts(loaded.get_submodule(name)).read(device, dtype)
+        sizes, activation = model.spec.experts[name], model.trace.activations[name]
+        return Experts(name, sizes, activation, weights[GATE_UP], weights[DOWN])
+
+    return map_on(device, read_experts, model.spec.experts)
+
 
 class TransformersDecoder:
-    def __init__(self, loaded: Any, model: ModelConfig, lay_out: LayOut, max_length: int) -> None:
+    def __init__(
+        self,
+        loaded: Any,
+        model: ModelConfig,
+        lay_out: LayOut,
+        max_length: int,
+        experts: Sequence[Experts] = (),
+    ) -> None:
         """Take over `loaded`, which is transformers' model on its device."""
         self._model = loaded
         self._trace = trace = model.trace
@@ -56,11 +81,11 @@ class TransformersDecoder:
 
         embedding = loaded.get_submodule(trace.spec.embedding)
         like = embedding.weight
-        names = [name for name in trace.spec.modules if name != trace.spec.embedding]
+        names = [name for name, one in trace.spec.modules.items() if one.kind in ("linear", "norm")]
         layers = map_on(like.device, lambda name: self._replace(name, like.dtype, lay_out), names)
         # PEFT finds a scaled embedding by this attribute too, and scales its deltas alike.
         embed_scale = float(getattr(embedding, "embed_scale", 1.0))
-        self.weights = Weights(trace.spec, embedding.weight.data, layers, embed_scale)
+        self.weights = Weights(trace.spec, embedding.weight.data, [*layers, *experts], embed_scale)
         loaded.set_submodule(trace.spec.embedding, AdaptedEmbedding(embedding.weight, context))
 
         body = loaded.get_submodule(trace.body)
@@ -72,6 +97,8 @@ class TransformersDecoder:
                     table = RopeTable(module, max_length, model.rope_boundary, context)
                     body.set_submodule(name, table)
         redirect_attention(loaded, self._attend)
+        for one in experts:
+            redirect_experts(loaded.get_submodule(one.module), partial(self._run_experts, one))
 
         # The model is cut in two. `forward` runs the body alone. `logits` runs the whole model, in
         # which the trunk now just hands over the rows that the body has computed.
@@ -105,6 +132,10 @@ class TransformersDecoder:
         bias = module.bias.data.to(dtype) if spec.bias else None
         layer: Linear | Norm
         replacement: nn.Module
+        if spec.router:
+            layer = Linear(DenseWeight(weight), bias, (name,), (spec.outputs,))
+            redirect_projection(module, AdaptedProjection(layer, context))
+            return layer
         if spec.kind == "norm":
             layer = Norm(weight, bias, name, trace.norms[name])
             replacement = AdaptedNorm(layer, trace.token_axes[name], context)
@@ -124,6 +155,11 @@ class TransformersDecoder:
         self._model.set_submodule(name, replacement)
         del module.weight  # The old layout is freed now, whoever still holds the module.
         return layer
+
+    def _run_experts(
+        self, experts: Experts, x: Tensor, expert_ids: Tensor, routing: Tensor
+    ) -> Tensor:
+        return self._context.ops.moe(x, expert_ids, routing, experts, self._context.batch)
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, _: Any, **options: Any) -> Tensor:
         """Paged attention, in place of transformers' own."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from adapters.spec import ModelSpec
+from engines.native.weights.experts import Experts
 from engines.native.weights.weight import Weight
 
 
@@ -129,7 +130,7 @@ class Weights:
         self,
         spec: ModelSpec,
         embedding: Tensor,
-        layers: Iterable[Linear | Norm],
+        layers: Iterable[Linear | Norm | Experts],
         embed_scale: float = 1.0,
     ) -> None:
         self.spec = spec
@@ -148,17 +149,22 @@ class Weights:
         return [layer for layer in layers if isinstance(layer, Linear) and layer is not self.head]
 
     def weight(self, module: str) -> Tensor:
-        """Return one module's weight. A linear module's is a plain [outputs, inputs] matrix."""
+        """Return one module's weight. A linear module's is a plain [outputs, inputs] matrix.
+
+        Of experts, it is the first one's.
+        """
         if module == self.spec.embedding:
             return self.embedding
         layer = self._layers[module]
         if isinstance(layer, Norm):
             return layer.weight
+        if isinstance(layer, Experts):
+            return layer.matrix(module.rpartition(".")[2], 0)
         return layer.weight.dequantize(_rows_of(module, layer))
 
     def bias(self, module: str) -> Tensor | None:
         layer = self._layers.get(module)
-        if layer is None or layer.bias is None:
+        if layer is None or isinstance(layer, Experts) or layer.bias is None:
             return None
         return layer.bias if isinstance(layer, Norm) else layer.bias[_rows_of(module, layer)]
 

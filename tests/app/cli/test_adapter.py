@@ -18,8 +18,10 @@ from tests.adapters.families import PROMPT, make_family, make_vision_model, peft
 from tests.adapters.folders import CONFIG, WEIGHTS, cast, edit_config, rename_keys, to_npy, train
 from tests.adapters.hub import failing_hub, fake_hub
 from tests.adapters.serving import ask, cards, check, put
-from tests.support.models import make_model
-from tests.support.server import ROOT, free_port
+from tests.engines.native.models.families import make_family as make_engine_family
+from tests.support import experts as layouts
+from tests.support.models import make_adapter, make_model
+from tests.support.server import ROOT, Server, free_port
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -235,3 +237,26 @@ def test_verify_explains_what_keeps_it_from_comparing(live, mine, tmp_path):
     edit_config(put(mine, tmp_path), r=3)
     with pytest.raises(LoraplexError, match="PEFT cannot load"):
         verify(live.url, "mine", tmp_path, code=1)
+
+
+def test_verify_names_unsloths_older_order_of_experts_and_convert_repairs_it(tmp_path):
+    model = make_engine_family("mixtral", tmp_path / "model")
+    saved = make_adapter(model, tmp_path / "saved", target_modules=["w1", "w2", "w3"])
+    use, served = torch.linspace(0.2, 2, 4)[:, None, None], tmp_path / "served"
+
+    def trained(name, write, **config):
+        def unevenly(module, *pairs):
+            return write(module, *((a, b * use) for a, b in pairs))
+
+        return layouts.rewrite(saved, served / name, 4, unevenly, **config)
+
+    right, old = trained("right", layouts.fused), trained("old", layouts.grouped_by_expert)
+    marked = trained("marked", layouts.grouped_by_expert, lora_B_layout="grouped_by_expert")
+    run("convert", old, served / "repaired", "--model", model, "--regroup-experts")
+    with pytest.raises(LoraplexError, match="needs no such repair"):
+        run("convert", marked, tmp_path / "twice", "--model", model, "--regroup-experts")
+    with Server(model, "--adapters", served) as server:
+        common = "--model", model, "--prompt", "the lazy dog", "--max-tokens", 4
+        assert "--regroup-experts" in run("verify", server.url, "old", old, *common)
+        assert "Unsloth" not in run("verify", server.url, "repaired", right, *common)
+        assert "converted copy" in run("verify", server.url, "right", marked, *common)

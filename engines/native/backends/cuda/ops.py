@@ -19,9 +19,11 @@ from engines.native.backends.cuda.gemms.dispatch import Gemms
 from engines.native.backends.cuda.gemms.product import Product
 from engines.native.backends.cuda.kernels import fused, lora
 from engines.native.backends.cuda.kernels.norm import add_norm
+from engines.native.backends.cuda.moe import CudaMoe
 from engines.native.execution.batch import Span
 from engines.native.execution.kv_cache import KVCache
 from engines.native.lora.packing import table_rows
+from engines.native.weights.experts import Experts
 from engines.native.weights.layers import Attention, Linear, Norm, QkvProjection, Weights
 
 ResultT = TypeVar("ResultT")
@@ -37,6 +39,7 @@ class CudaOps:
         self.gemms = Gemms(weights)
         self._attention = CudaAttention(kv_cache)
         self._rows = table_rows(weights.spec)
+        self._moe = CudaMoe(arena, self._rows)
         self._kv_cache = kv_cache
         self._arena = arena
         self._side = torch.cuda.Stream() if arena.is_cuda else None
@@ -95,6 +98,11 @@ class CudaOps:
         else:
             decode()
         return out
+
+    def moe(
+        self, x: Tensor, expert_ids: Tensor, routing: Tensor, experts: Experts, batch: CudaBatch
+    ) -> Tensor:
+        return self._moe(x, expert_ids, routing, experts, batch)
 
     def gate_up_silu(self, x: Tensor, linear: Linear, batch: CudaBatch) -> Tensor:
         return self._gate_up(x, linear, batch, gelu=False)

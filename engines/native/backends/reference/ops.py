@@ -10,8 +10,10 @@ from torch import Tensor
 
 from engines.native.backends.reference.attention import PagedAttention, slots_of
 from engines.native.backends.reference.linear import ReferenceLinear, SegmentRun
+from engines.native.backends.reference.moe import moe
 from engines.native.execution.batch import Segment, Span, segment_rows
 from engines.native.execution.kv_cache import KVCache, indexable
+from engines.native.weights.experts import Experts
 from engines.native.weights.layers import Attention, Linear, Norm, QkvProjection
 
 BLOCK = 16
@@ -100,6 +102,17 @@ class ReferenceOps:
 
     def attend(self, queries: Tensor, attention: Attention, batch: ReferenceBatch) -> Tensor:
         return batch.attend(queries, self._kv_cache, attention)
+
+    def moe(
+        self,
+        x: Tensor,
+        expert_ids: Tensor,
+        routing: Tensor,
+        experts: Experts,
+        batch: ReferenceBatch,
+    ) -> Tensor:
+        segments = [segment for run in batch.runs for segment in run.segments]
+        return moe(x, expert_ids, routing, experts, segments)
 
     def gate_up_silu(self, x: Tensor, linear: Linear, batch: ReferenceBatch) -> Tensor:
         gate, up = self.linear(x, linear, batch).chunk(2, dim=1)

@@ -25,7 +25,7 @@ from engines.native.backends.op_calls import list_op_calls
 from engines.native.quantization import fp8
 from engines.native.sampling.sampler import SamplingBatch
 from tests.engines.native.backends.decoders import load_decoder
-from tests.engines.native.models.families import FAMILIES
+from tests.engines.native.models.families import FAMILIES, HAS_EXPERTS
 from tests.support.models import make_model
 from tests.support.quantized import quantize_checkpoint
 
@@ -57,6 +57,12 @@ CASES = [
     Case(*FAMILIES["granite with sinks"][1:], [1], {"attend"}),
     Case("gpt2", {}, [1], {"norm"}),
 ]
+if HAS_EXPERTS:
+    MOE = QWEN | {"num_experts": 8, "num_experts_per_tok": 4, "moe_intermediate_size": 256}
+    CASES += [
+        Case("qwen3_moe", MOE, [1, 512], {"moe"}),
+        Case("qwen3_moe", MOE, [1], {"moe"}, "fp8-block"),
+    ]
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227}
 
 

@@ -19,8 +19,8 @@ def load_decoder(folder, device, dtype, page_size, lay_out=DenseWeight, fp8_scal
     if family := choose_decoder(config, model):
         decoder = family(loaded, model, device, dtype, lay_out, MAX_LENGTH)
     else:
-        move_to_device(loaded, device)
-        decoder = TransformersDecoder(loaded, model, lay_out, MAX_LENGTH)
+        experts = move_to_device(loaded, model, device)
+        decoder = TransformersDecoder(loaded, model, lay_out, MAX_LENGTH, experts)
     like = decoder.weights.embedding
     attentions = model.trace.attentions
     return decoder, KVCache(attentions, like, PAGES, page_size, MAX_LENGTH, fp8_scales)

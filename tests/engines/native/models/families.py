@@ -1,10 +1,13 @@
 """Tiny configs of every family that the tests serve. Adding a family is one line."""
 
+from importlib.util import find_spec
+
 import pytest
 from transformers import CONFIG_MAPPING
 
 from tests.support.models import make_model
 
+HAS_EXPERTS = find_spec("transformers.integrations.moe") is not None
 WINDOW = {"sliding_window": 20}
 MIXED = WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
 TIED = {"tie_word_embeddings": True}
@@ -56,6 +59,11 @@ GRANITE |= {"residual_multiplier": 0.5, "logits_scaling": 2.0}
 MINISTRAL3 = {"rope_parameters": YARN["rope_scaling"] | {"llama_4_scaling_beta": 0.5}}
 LATENT = NO_GROUPS | {"kv_lora_rank": 16, "q_lora_rank": 24, "v_head_dim": 12, "head_dim": 8}
 LATENT |= {"qk_rope_head_dim": 8, "qk_nope_head_dim": 12}
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
+MIXTRAL = {"num_local_experts": 4, "num_experts_per_tok": 2}
+GLM4_MOE = {"n_routed_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
+GEMMA4_MOE = GEMMA4 | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
+GEMMA4_MOE |= {"moe_intermediate_size": 24}
 
 # Each has the decoder that serves it by default, its model_type, and its config.
 FAMILIES = {
@@ -88,6 +96,12 @@ FAMILIES = {
     "gemma4": ("transformers", "gemma4_text", GEMMA4_SHARED),
     "gemma4, heads of 512": ("transformers", "gemma4_text", GEMMA4_WIDE),
     "gemma4 with vision": ("transformers", "gemma4", vision(GEMMA4, head_dim=8)),
+    "gemma4 with experts": ("transformers", "gemma4_text", GEMMA4_MOE),
+    "glm4_moe": ("transformers", "glm4_moe", GLM4_MOE),
+    "mixtral": ("transformers", "mixtral", MIXTRAL),
+    "olmoe": ("transformers", "olmoe", EXPERTS | NO_GROUPS | {"intermediate_size": 32}),
+    "qwen2_moe": ("transformers", "qwen2_moe", EXPERTS | {"shared_expert_intermediate_size": 80}),
+    "qwen3_moe": ("transformers", "qwen3_moe", EXPERTS | {"norm_topk_prob": True}),
     "glm4": ("transformers", "glm4", {}),
     "gpt2": ("transformers", "gpt2", TIED),
     "gpt_bigcode": ("transformers", "gpt_bigcode", TIED | {"num_key_value_heads": 1}),
@@ -115,5 +129,7 @@ def make_family(name, folder):
     _, model_type, config = FAMILIES[name]
     if model_type not in CONFIG_MAPPING:
         pytest.skip(f"the installed transformers has no {model_type}")
+    if not HAS_EXPERTS and any("experts" in option for option in config):
+        pytest.skip("the installed transformers has no interface for experts")
     padding = {} if "text_config" in config else {"pad_token_id": 0}
     return make_model(folder, model_type, **padding | config)

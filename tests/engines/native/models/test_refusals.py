@@ -38,7 +38,7 @@ def refusal(folder, **flags):
         ("falcon_h1", {}, STATE),
         ("qwen3_5", {}, STATE),
         ("lfm2", {"num_hidden_layers": 2, "full_attn_idxs": [1]}, STATE),
-        ("mixtral", {}, "mixture of experts"),
+        ("dbrx", {"attn_config": {"rope_theta": 1e4}}, "mixture of experts"),
         ("gpt_oss", {}, "mixture of experts"),
         ("t5", {}, "not a decoder-only language model"),
         ("bert", {}, "neither causal nor a sliding window"),

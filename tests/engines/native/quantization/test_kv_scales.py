@@ -133,5 +133,5 @@ def test_the_proof_allows_for_the_rounding_of_the_cache(tmp_path, family):
     setup = prepare(config, print, print)
     loaded = load_model(open_tensors(tmp_path), setup.model, torch.float32, print)
     for scales, low, high in ((None, 0, 0), ({}, 0.002, 0.4)):
-        proof = Proof(loaded, setup.model, setup.split_memory(), scales)
+        proof = Proof(loaded, [], setup.model, setup.split_memory(), scales)
         assert all(low <= case.rounding <= high for case in proof._cases)

@@ -15,7 +15,7 @@ BLOCK = tl.constexpr(fp8.BLOCK)
 
 
 @triton.jit
-def _widened(codes, dtype: tl.constexpr):
+def widened_fp8(codes, dtype: tl.constexpr):
     """Read FP8 from its bits, since a card without FP8 arithmetic lacks the type too."""
     wide = codes.to(tl.uint16)
     bits = ((wide & 0x80) << 8) | ((wide & 0x7F) << 7)
@@ -56,7 +56,7 @@ def gemm(
             weights = tl.load(weights_at, left[None, :], other=0.0)
             xs = tl.load(xs_at, left[:, None] & live[None, :], other=0.0)
         if weight.dtype.element_ty == tl.uint8:
-            weights = _widened(weights, xs.dtype)
+            weights = widened_fp8(weights, xs.dtype)
         left_operand, right_operand = (xs.T, weights.T) if ROWS_FIRST else (weights, xs)
         if BLOCK_SCALES:
             scale = tl.load(weight_scales + tl.program_id(1) * OUTPUTS // BLOCK * count + step)

@@ -1,0 +1,120 @@
+"""Launches the kernels of a mixture of experts for one layer."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from engines.native.backends.cuda.buckets import CudaBatch
+from engines.native.backends.cuda.kernels import fused
+from engines.native.backends.cuda.kernels import moe as kernels
+from engines.native.weights.dense import DenseWeight
+from engines.native.weights.experts import Experts
+from engines.native.weights.fp8 import BlockFp8Weight, ScaledFp8
+from engines.native.weights.weight import Weight
+
+_STEP = 1024
+"""The kernels that do not multiply take this many values at a time."""
+_ADAPTING_PROGRAMS = 2048
+"""With few pairs, each run gets a program of its own. With many, the runs are long and few."""
+
+
+@dataclass(frozen=True)
+class _Routing:
+    """A batch's pairs, as the kernels take them."""
+
+    expert_ids: Tensor
+    order: Tensor
+    starts: Tensor
+    adapters: Tensor
+    """Each row's adapter. It is filled only if the batch has any."""
+
+
+@dataclass(frozen=True)
+class _Tile:
+    rows: int
+    outputs: int
+    step: int
+    stages: int
+    warps: int = 4
+
+
+class CudaMoe:
+    def __init__(self, arena: Tensor, table_rows: dict[str, int]) -> None:
+        self._arena = arena
+        self._rows = table_rows
+
+    def __call__(
+        self, x: Tensor, expert_ids: Tensor, routing: Tensor, experts: Experts, batch: CudaBatch
+    ) -> Tensor:
+        sizes, (rows, top_k) = experts.sizes, expert_ids.shape
+        gate, up, down = experts.modules
+        pairs = _route(expert_ids.contiguous(), sizes.count, batch)
+        gate_up = self._project(x.contiguous(), experts.gate_up, (gate, up), pairs, batch)
+        inner = x.new_empty(rows * top_k, sizes.width)
+        fused.glu[len(inner), cdiv(sizes.width, _STEP)](
+            inner, gate_up, None, None, None, WIDTH=sizes.width, BLOCK=_STEP,
+            GELU=experts.activation == "gelu", USE_PDL=False,
+        )  # fmt: skip
+        results = self._project(inner, experts.down, (down,), pairs, batch)
+        out = x.new_empty(rows, sizes.hidden)
+        kernels.weighted_sum[rows, cdiv(sizes.hidden, _STEP)](
+            out, results, routing.contiguous(), batch.count_of("slots"), top_k, sizes.hidden, _STEP
+        )
+        return out
+
+    def _project(
+        self, x: Tensor, weight: Weight, modules: tuple[str, ...], pairs: _Routing, batch: CudaBatch
+    ) -> Tensor:
+        """Return a row for each pair. `x` has a row for each row of the batch, or for each pair."""
+        count, experts = len(pairs.order), len(pairs.starts) - 1
+        outputs, pairs_in_a_row = weight.outputs // experts, count // len(x)
+        tile, out = _choose_tile(count, experts, x), x.new_empty(count, outputs)
+        if isinstance(weight, ScaledFp8):
+            matrix, scales = weight.values.view(torch.uint8), weight.scales
+        else:
+            assert isinstance(weight, DenseWeight)  # Other formats are refused at load.
+            matrix, scales = weight.matrix, None
+        # Each expert can leave one tile partly empty.
+        tiles = min(count, experts + count // tile.rows)
+        kernels.grouped_gemm[cdiv(outputs, tile.outputs), tiles](
+            out, x, matrix, scales, pairs.order, pairs.starts, experts, pairs_in_a_row,
+            outputs, weight.inputs, EXPERTS=next_power_of_2(experts), ROWS=tile.rows,
+            OUTPUTS=tile.outputs, STEP=tile.step, BLOCK_SCALES=isinstance(weight, BlockFp8Weight),
+            num_stages=tile.stages, num_warps=tile.warps,
+        )  # fmt: skip
+        if batch.lora:
+            windows = cdiv(count, kernels.WINDOW.value)
+            runs = min(cdiv(_ADAPTING_PROGRAMS, windows), kernels.WINDOW.value)
+            kernels.adapt_experts[windows, runs, len(modules)](
+                out, x, self._arena, pairs.order, pairs.expert_ids, pairs.adapters,
+                batch.count_of("slots"), self._rows[modules[0]], pairs.expert_ids.shape[1],
+                pairs_in_a_row, outputs // len(modules), weight.inputs,
+                STEP=32 if x.dtype == torch.float32 else 256,
+            )  # fmt: skip
+        return out
+
+
+def _route(expert_ids: Tensor, experts: int, batch: CudaBatch) -> _Routing:
+    rows, top_k = expert_ids.shape
+    order, starts, adapters = (
+        expert_ids.new_empty(size, dtype=torch.int32) for size in (rows * top_k, experts + 1, rows)
+    )
+    kernels.group_by_expert[experts,](
+        order, starts, expert_ids, batch.count_of("slots"), top_k, _STEP
+    )
+    if batch.lora:
+        kernels.adapters_of_rows[batch.programs(),](
+            adapters, batch.tables["tiles"], batch.count_of("tiles"), batch.tuning.tile_rows
+        )
+    return _Routing(expert_ids, order, starts, adapters)
+
+
+def _choose_tile(pairs: int, experts: int, x: Tensor) -> _Tile:
+    """A step never spans two blocks of FP8 scales."""
+    if x.dtype == torch.float32:
+        return _Tile(16, 32, 32, stages=1)
+    if pairs <= 16 * experts:
+        return _Tile(16, 64, 128, stages=3)
+    return _Tile(64, 128, 64, stages=3)
