@@ -139,6 +139,9 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     """This is None if an adapter may have any rank, and 0 if the engine serves no adapters."""
     kv_page_tokens: int | None = None
     """A KV page, which is vLLM's block, holds this many tokens."""
+    state_slots: int | None = None
+    """A model with recurrent layers has room for this many states, in `state_bytes`."""
+    state_bytes: int | None = None
 
 
 class Grammar(Struct, frozen=True):
@@ -323,6 +326,8 @@ class Load(Struct, frozen=True):
     """This is the share of KV pages that live sequences hold."""
     device_bytes: int = 0
     host_bytes: int = 0
+    state_usage: float = 0.0
+    """This is the share of the slots for recurrent state that live sequences hold."""
 
 
 class Resident(Struct, frozen=True):

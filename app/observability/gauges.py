@@ -30,6 +30,7 @@ class Gauges:
             "running": gauge("requests_running", "Requests running."),
             "waiting": gauge("requests_waiting", "Requests waiting."),
             "kv_usage": gauge("kv_cache_usage_ratio", "KV pages in use, from 0 to 1."),
+            "state_usage": gauge("state_usage_ratio", "Recurrent state in use, from 0 to 1."),
             "device_bytes": cache_bytes.labels("device"),
             "host_bytes": cache_bytes.labels("host"),
         }

@@ -30,10 +30,11 @@ class RouterSeries:
         """Return the engine's present state in Prometheus's text format."""
         load, model = engine.load, self._model
         self._read_adapters(engine, waiting_adapters)
+        usage = max(load.kv_usage, load.state_usage)
         series = (
             _gauge("num_requests_running", "Requests running.", model, load.running),
             _gauge("num_requests_waiting", "Requests waiting.", model, load.waiting),
-            _gauge("kv_cache_usage_perc", "KV pages in use, from 0 to 1.", model, load.kv_usage),
+            _gauge("kv_cache_usage_perc", "KV pages in use, from 0 to 1.", model, usage),
             _gauge("cache_config_info", "The size of the KV cache.", _cache_labels(engine.info), 1),
             _gauge("lora_requests_info", _LORA_HELP, self._lora_labels, self._lora_changed_at),
         )

@@ -29,6 +29,7 @@ def summarize(service: "Service", listener: socket.socket) -> dict[str, str]:
     memory = {
         "weights": info.weight_bytes,
         "KV cache": info.kv_cache_bytes,
+        "recurrent state": info.state_bytes,
         "adapters": info.adapter_bytes,
         "host adapters": info.adapter_host_bytes,
     }
@@ -36,6 +37,8 @@ def summarize(service: "Service", listener: socket.socket) -> dict[str, str]:
     limits = [f"{info.max_num_seqs:,} sequences and {info.max_num_batched_tokens:,} tokens a pass"]
     if info.kv_cache_tokens is not None:
         limits.append(f"{info.kv_cache_tokens:,} tokens of KV")
+    if info.state_slots is not None:
+        limits.append(f"state for {info.state_slots:,} sequences and snapshots")
     if info.max_loras is not None:
         limits.append(f"--max-loras {info.max_loras}")
     return {

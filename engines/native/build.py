@@ -17,6 +17,7 @@ from engines.native.backends.cpu.build import Library
 from engines.native.device import choose_device
 from engines.native.execution.kv_cache import KVCache, KVScales
 from engines.native.execution.runner import ModelRunner
+from engines.native.execution.state_cache import StateCache
 from engines.native.lora.packing import pack
 from engines.native.lora.store import HostStore, SizeLimit
 from engines.native.memory import Budgets, least_quantized_bytes, split_memory
@@ -148,11 +149,7 @@ def _build(setup: Setup, progress: Report, wake: Wake) -> tuple[EngineCore, Engi
     vocabulary = compiler.prepare()
 
     weights = decoder.weights
-    pages = max(budgets.pages, PROOF_PAGES)
-    attentions = model.trace.attentions
-    kv_cache = KVCache(
-        attentions, weights.embedding, pages, budgets.page_size, budgets.max_length, fp8_scales
-    )
+    kv_cache = _make_cache(model, weights.embedding, budgets, fp8_scales)
     trial = pack(proof.adapter, weights) if proof else None
     trial_bytes = trial.nbytes if trial else 0
     backend, store = _make_backend(setup, budgets, decoder, kv_cache, trial_bytes, progress, wake)
@@ -173,7 +170,9 @@ def _build(setup: Setup, progress: Report, wake: Wake) -> tuple[EngineCore, Engi
         pool = PagePool(budgets.pages, budgets.page_size)
         tiers = budgets.adapter_bytes, budgets.adapter_host_bytes
         adapters = AdapterCache(store, *tiers, config.max_loras, config.adapter_read_timeout)
-        scheduler = Scheduler(pool, budgets.max_sequences, budgets.max_tokens, model.rope_boundary)
+        states = PagePool(budgets.state_slots, 1) if budgets.state_slots else None
+        limits = budgets.max_sequences, budgets.max_tokens
+        scheduler = Scheduler(pool, *limits, model.rope_boundary, states)
         eos = config.eos_token_ids
         return EngineCore(scheduler, adapters, runner, compiler, eos, time.monotonic, wake)
 
@@ -220,6 +219,17 @@ def _make_decoder(
         decoder = TransformersDecoder(loaded, model, lay_out, max_length, experts)
     torch.cuda.empty_cache()
     return decoder, proof
+
+
+def _make_cache(
+    model: ModelConfig, like: torch.Tensor, budgets: Budgets, fp8_scales: KVScales | None
+) -> KVCache:
+    trace, pages, recurrent = model.trace, max(budgets.pages, PROOF_PAGES), None
+    if trace.delta_nets:
+        recurrent = StateCache(list(trace.delta_nets.values()), like, budgets.state_slots)
+    return KVCache(
+        trace.attentions, like, pages, budgets.page_size, budgets.max_length, fp8_scales, recurrent
+    )
 
 
 def _make_backend(
@@ -288,5 +298,7 @@ def _describe(setup: Setup, budgets: Budgets, backend: Backend) -> EngineInfo:
         quantization=scheme.name if scheme else None,
         weights_expanded=scheme is not None and setup.expands_weights,
         kv_cache_dtype=setup.config.kv_cache_dtype,
+        state_slots=budgets.state_slots or None,
+        state_bytes=budgets.state_bytes or None,
         opted_in=OPT_IN_FEATURES,
     )

@@ -12,11 +12,14 @@ import torch
 from adapters.spec import ModelSpec
 from engines.native.execution.kv_cache import values_per_token
 from engines.native.execution.runner import SCORED_ROWS
+from engines.native.execution.state_cache import slot_bytes
 from engines.native.models.config import ModelConfig
 from engines.protocol import EngineConfig, StartupError
 
 GIB = 2**30
 _MERGED_WITH = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
+_SLOTS_EACH = 2
+"""A sequence has use for a slot of recurrent state, and one for a snapshot."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,9 @@ class Budgets:
     kv_bytes: int
     adapter_bytes: int
     adapter_host_bytes: int
+    state_slots: int
+    """This is 0 unless the model has recurrent layers."""
+    state_bytes: int
 
 
 def split_memory(
@@ -88,15 +94,17 @@ def split_memory(
     kv_itemsize = 1 if config.kv_cache_dtype == "fp8" else dtype.itemsize
     page_bytes = values_per_token(model.trace.attentions) * kv_itemsize * page_size
     pages_each = math.ceil(length / page_size)
+    slot = slot_bytes(list(model.trace.delta_nets.values()), dtype)
     adapters, kv = config.adapter_memory, config.kv_cache_memory
     if adapters is None:
         # A program that embeds the server can still load an adapter that no flag has named.
         part = 4 if config.expects_adapters else 64
         adapters = min(spare // part, max(spare - (kv or 0), 0))
     if kv is None:
-        kv = min(max(spare - adapters, 0), sequences * pages_each * page_bytes)
+        each = pages_each * page_bytes + _SLOTS_EACH * slot
+        kv = min(max(spare - adapters, 0), sequences * each)
         if not gpu:  # Most of a shared machine is left alone.
-            kv = min(kv, spare // 2, max(4 * GIB, pages_each * page_bytes))
+            kv = min(kv, spare // 2, max(4 * GIB, each))
     needed = kv
     if gpu:  # On the CPU, adapters take memory only as they are read.
         needed += adapters
@@ -105,7 +113,8 @@ def split_memory(
             f"Too little memory: {_gib(spare)} is left beside the model, but --kv-cache-memory is "
             f"{_gib(kv)} and --adapter-memory is {_gib(adapters)}. Lower them."
         )
-    pages = kv // page_bytes
+    slots = _state_slots(kv, slot, sequences, pages_each * page_bytes)
+    pages = max(kv - slots * slot, 0) // page_bytes
     if pages < (pages_each if config.max_model_len else 1):
         raise StartupError(
             f"Too little memory: the KV cache holds {pages * page_size} tokens, not one sequence "
@@ -124,7 +133,16 @@ def split_memory(
         kv_bytes=pages * page_bytes,
         adapter_bytes=adapters,
         adapter_host_bytes=adapter_host,
+        state_slots=slots,
+        state_bytes=slots * slot,
     )
+
+
+def _state_slots(budget: int, slot: int, sequences: int, longest_kv: int) -> int:
+    """State gets up to half of the KV cache's budget, and leaves room for one whole sequence."""
+    if not slot:
+        return 0
+    return max(min(min(budget // 2, budget - longest_kv) // slot, _SLOTS_EACH * sequences), 1)
 
 
 def least_quantized_bytes(model: ModelConfig) -> dict[str, int]:

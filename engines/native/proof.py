@@ -2,7 +2,7 @@
 
 Two short sequences, one on the base model and one with a random adapter, first run the ordinary
 way. Then they run through the engine, packed together and in uneven chunks. A family that keeps
-state outside attention, or mixes positions in some other way, gives different logits.
+state that we do not know of, or mixes positions in some other way, gives different logits.
 """
 
 import math
@@ -31,6 +31,7 @@ from engines.native.models.config import ModelConfig
 from engines.native.models.errors import UnsupportedModelError
 from engines.native.models.quantized_linear import QuantizedLinear
 from engines.native.models.router import redirect_projection
+from engines.native.scheduling.state_slots import NO_SLOT, StateSlots
 from engines.native.weights.experts import Experts
 from engines.native.weights.fp8 import FP8, FP8_MAX
 
@@ -148,7 +149,10 @@ class Proof:
                 pages = array("i", range(_PAGES_EACH * index, _PAGES_EACH * index + used))
                 long_rope = boundary is not None and len(case.tokens) > boundary
                 own = adapter if case.adapted else None
-                spans[index] = Span(done[index], len(chunk), pages, own, long_rope)
+                state = None
+                if self._model.trace.delta_nets:
+                    state = StateSlots(index if done[index] else NO_SLOT, index)
+                spans[index] = Span(done[index], len(chunk), pages, own, long_rope, state)
                 done[index] += len(chunk)
             if not spans:
                 return [torch.cat(parts) for parts in logits]

@@ -69,7 +69,9 @@ def make_model(folder, family="llama", *, seed=0, shard_size="1GB", **config):
     config = AutoConfig.for_model(family, **copy.deepcopy(config))
     model = auto_class(config).from_config(config)
     with torch.no_grad():
-        for parameter in model.parameters():
+        for name, parameter in model.named_parameters():
+            if name.endswith("A_log"):  # As it starts, the state would be forgotten at once.
+                parameter.sub_(5)
             if parameter.dim() == 1:
                 parameter.add_(0.1 * torch.randn_like(parameter))
     model.save_pretrained(folder, max_shard_size=shard_size)

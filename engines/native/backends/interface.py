@@ -5,6 +5,7 @@ from typing import Protocol, TypeVar
 from torch import Tensor
 
 from engines.native.execution.batch import Span
+from engines.native.weights.delta_net import DeltaNet
 from engines.native.weights.experts import Experts
 from engines.native.weights.layers import Attention, Linear, Norm, QkvProjection
 
@@ -54,6 +55,11 @@ class Ops(LlamaOps[BatchT], Protocol[BatchT]):
 
         `expert_ids` and `routing` are [rows, top_k].
         """
+
+    def gated_delta(
+        self, qkv: Tensor, a: Tensor, b: Tensor, layer: DeltaNet, batch: BatchT
+    ) -> Tensor:
+        """Run the convolution and the delta rule, and advance each sequence's state."""
 
     def store_kv(self, keys: Tensor, values: Tensor, attention: Attention, batch: BatchT) -> None:
         """Write [rows, KV heads, head_dim] of keys and of values to the rows' slots."""

@@ -12,10 +12,11 @@ from torch import Generator, Tensor
 
 from engines.native.execution.batch import Inputs, Span
 from engines.native.models.decoder import Decoder
+from engines.native.weights.delta_net import DeltaNet
 from engines.native.weights.experts import Experts
 from engines.native.weights.layers import Attention, Linear, Norm, QkvProjection
 
-Argument = Tensor | Linear | Norm | Attention | QkvProjection | Experts
+Argument = Tensor | Linear | Norm | Attention | QkvProjection | Experts | DeltaNet
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,10 @@ class OpCall:
             if isinstance(argument, Attention):
                 return argument
         return None
+
+    @property
+    def delta_net(self) -> DeltaNet | None:
+        return next((one for one in self.arguments if isinstance(one, DeltaNet)), None)
 
     def with_activations(self, make: Callable[[Tensor], Tensor]) -> list[Argument]:
         """Return the arguments, with `make(row)` in the place of each activation."""
@@ -124,6 +129,10 @@ class _Recorder:
     ) -> Tensor:
         self._note("moe", x, expert_ids, routing, experts)
         return x.new_zeros(x.shape)
+
+    def gated_delta(self, qkv: Tensor, a: Tensor, b: Tensor, layer: DeltaNet, batch: Any) -> Tensor:
+        self._note("gated_delta", qkv, a, b, layer)
+        return qkv.new_zeros(1, layer.spec.widths[-1])
 
     def _note(self, op: str, *arguments: Argument) -> None:
         kinds = (one.shape if isinstance(one, Tensor) else one.kind for one in arguments)

@@ -13,10 +13,12 @@ from engines.native.backends.reference.linear import ReferenceLinear
 from engines.native.backends.reference.ops import ReferenceOps
 from engines.native.execution.batch import Span
 from engines.native.execution.kv_cache import KVCache
+from engines.native.execution.state_cache import TRIAL_SLOTS
 from engines.native.lora.packing import PackedAdapter, PlacedAdapter, pack
 from engines.native.lora.trial import trial_adapter
 from engines.native.sampling import sampler
 from engines.native.sampling.sampler import Sampler, SamplingBatch
+from engines.native.scheduling.state_slots import StateSlots
 from engines.native.weights.fp8 import FP8, ScaledFp8
 from engines.native.weights.layers import Linear, Weights
 from engines.native.weights.merged import parts_of
@@ -26,6 +28,8 @@ _TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2, F
 """FP8's holds wherever a value is rounded to that, since a near tie can go either way."""
 TRIAL_PAGES = 64
 """The check uses, and overwrites, at most this many pages at the start of the KV cache."""
+_TRIAL_STATES = StateSlots(0, 1, snapshot=2, snapshot_rows=1), StateSlots(3, 3), StateSlots(0, 4)
+"""These are for the prefill chunk and the two decode rows."""
 
 
 def trial_adapters(calls: list[OpCall], weights: Weights) -> list[PackedAdapter]:
@@ -40,7 +44,7 @@ def trial_spans(
     rows: int, adapters: list[PlacedAdapter], kv_cache: KVCache, max_sequences: int
 ) -> list[Span]:
     """Make a prefill chunk and a decode row for each adapter, with `rows` in all if they fit."""
-    page_size, spans = kv_cache.page_size, []
+    page_size, spans = kv_cache.page_size, list[Span]()
     free = list(range(min(kv_cache.pages, TRIAL_PAGES)))
     decodes = [(adapter, 2 * page_size + 3, 1) for adapter in adapters]
     decodes = decodes[: min(rows, max_sequences) - 1]
@@ -49,7 +53,8 @@ def trial_spans(
         end = min(start + count, len(free) * page_size, kv_cache.max_length)
         if end > 0:
             pages = array("i", [free.pop() for _ in range(-(-end // page_size))])
-            spans.append(Span(max(end - count, 0), min(count, end), pages, adapter))
+            state = _TRIAL_STATES[len(spans)] if kv_cache.recurrent else None
+            spans.append(Span(max(end - count, 0), min(count, end), pages, adapter, state=state))
     return spans
 
 
@@ -109,11 +114,14 @@ def _results(call: OpCall, ops: object, batch: Any, kv_cache: KVCache, rows: int
     if attention := call.attention:
         cache = fill_at_random(kv_cache, attention.kv_layer, generator)
         history = cache.to(torch.float32, copy=True)
+    if (layer := call.delta_net) and (recurrent := kv_cache.recurrent):
+        for layers in recurrent.histories, recurrent.states:
+            results.append(layers[layer.state_layer][:TRIAL_SLOTS].normal_(generator=generator))
     if (result := getattr(ops, call.op)(*arguments, batch)) is not None:
         results.append(result)
     if attention:
         results.append(cache.float() - history)
-    return results
+    return [result.clone() for result in results]
 
 
 def _tolerance(like: Tensor, linear: Linear | None, stores_fp8: bool) -> float:

@@ -4,6 +4,8 @@ from array import array
 from dataclasses import dataclass, field, fields
 from operator import itemgetter
 
+from msgspec.structs import astuple
+
 from engines.native.execution.batch import Span, segment_rows
 from engines.native.lora.packing import ALIGN
 
@@ -18,6 +20,7 @@ COUNTED = {
     "widened_pages": 1,
     "decodes": 2 * COLUMNS,
     "merges": COLUMNS,
+    "states": 2 * COLUMNS,
     "slots": 1,
 }
 """The kernels read how many entries these tables have. This gives the values in an entry."""
@@ -63,6 +66,8 @@ class Tables:
     """The jobs of decode attention: a tile, then (first key, end of keys, place for sums, 0)."""
     merges: "array[int]" = field(default_factory=_ints)
     """The rows whose keys are split: (row, place of the first sums, stride, partitions)."""
+    states: "array[int]" = field(default_factory=_ints)
+    """The sequences of a hybrid model: a tile of all their rows, then their `StateSlots`."""
     positions: "array[int]" = field(default_factory=_ints)
     slots: "array[int]" = field(default_factory=_ints)
     """The slot mapping: where in the KV cache each row's key and value go."""
@@ -89,6 +94,8 @@ class Tables:
         for span in spans:
             start, end = span.start, span.start + span.count
             tiles.append((len(self.positions), span.count, start, len(self.pages)))
+            if span.state:
+                self.states.extend((*tiles[-1], *astuple(span.state)))
             self.positions.extend(range(start, end))
             for index in range(start // page_size, (end - 1) // page_size + 1):
                 shift = (span.page_table[index] - index) * page_size

@@ -8,6 +8,7 @@ from msgspec import Struct
 from torch import Tensor
 
 from engines.native.lora.packing import PlacedAdapter
+from engines.native.scheduling.state_slots import StateSlots
 
 
 class Span(Struct, frozen=True):
@@ -23,6 +24,8 @@ class Span(Struct, frozen=True):
     adapter: PlacedAdapter | None
     long_rope: bool = False
     """True if the sequence is past LongRoPE's boundary."""
+    state: StateSlots | None = None
+    """Only a model with recurrent layers has this."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,6 +5,7 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
+from engines.native.execution.state_cache import StateCache
 from engines.native.weights.fp8 import FP8, FP8_MAX
 from engines.native.weights.layers import Attention
 
@@ -37,13 +38,16 @@ class KVCache:
         page_size: int,
         max_length: int,
         fp8_scales: KVScales | None = None,
+        recurrent: StateCache | None = None,
     ) -> None:
         """`like` gives the dtype and the device, and `max_length` bounds each sequence.
 
         With `fp8_scales` the cache holds FP8 instead. A layer that they leave out has scales of 1.
+        `recurrent` is what a hybrid model's other layers keep instead of KV.
         """
         self.dtype = like.dtype if fp8_scales is None else FP8
         self._scales = fp8_scales or {}
+        self.recurrent = recurrent
         self.attentions = attentions
         self.pages = pages
         self.page_size = page_size

@@ -64,9 +64,8 @@ class ModelRunner:
                 pending_sources.append(chunk.pending_row)
                 tokens.append(0)
             last_rows += [len(tokens) - 1] * len(chunk.sampled_seqs)
-            spans.append(
-                Span(chunk.start, count, sequence.page_table, _adapter(chunk), sequence.long_rope)
-            )
+            pages, adapter = sequence.page_table, _adapter(chunk)
+            spans.append(Span(chunk.start, count, pages, adapter, sequence.long_rope, chunk.state))
         keys, settings, filtered = _sampling_settings(batch)
         copies = [page for pair in batch.copies.values() for page in pair]
         vectors = upload(
@@ -76,14 +75,14 @@ class ModelRunner:
             *(last_rows, keys, settings),
         )
         token_ids, positions, long_rope = vectors[:3]
-        targets, sources, pages = vectors[3:6]
+        targets, sources, copied = vectors[3:6]
         self._last_rows, key_words, setting_words = vectors[6:]
         self._sampling_batch = SamplingBatch(
             key_words, setting_words.view(torch.float32).view(-1, 4), filtered
         )
 
         if copies:
-            self._kv_cache.copy_pages(pages[0::2], pages[1::2])
+            self._kv_cache.copy_pages(copied[0::2], copied[1::2])
         if pending_targets:
             token_ids.index_copy_(0, targets, self._sampled[sources])
         self._hidden = self._run(token_ids, positions, long_rope, spans)

@@ -10,9 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from engines.native.models.attention_hook import redirect_attention
+from engines.native.models.delta_net_hook import delta_net_spec, is_delta_net, redirect_recurrence
 from engines.native.models.experts_hook import is_experts, redirect_experts
 from engines.native.models.recognize import linear_spec
 from engines.native.models.router import may_be_router, redirect_projection
+from engines.native.weights.delta_net import DeltaNetSpec
 
 _SMALL = 2**14
 """Tensors up to this size get real memory, since a family's code may write to them."""
@@ -38,6 +40,7 @@ class DryRun:
     attentions: list[AttentionCall] = field(default_factory=list)
     top_k: dict[str, int] = field(default_factory=dict)
     """For each module of experts that ran, this is how many of them a token gets."""
+    delta_nets: dict[str, DeltaNetSpec] = field(default_factory=dict)
     routers: set[str] = field(default_factory=set)
     """These modules multiplied each token by their weight, though they are not linear modules."""
 
@@ -78,6 +81,10 @@ def dry_run(model: nn.Module, part: str, tokens: int) -> DryRun:
             run.top_k[name] = expert_ids.shape[1]
         return torch.zeros_like(x)
 
+    def recur(name: str, spec: DeltaNetSpec, *_: Tensor) -> Tensor:
+        run.delta_nets[name] = spec
+        return torch.zeros(tokens, spec.widths[-1])
+
     def project(name: str, own: Tensor, x: Tensor, weight: Tensor, bias: Any = None) -> Tensor:
         if weight is own and x.shape[:-1].numel() == tokens:
             run.routers.add(name)
@@ -89,6 +96,8 @@ def dry_run(model: nn.Module, part: str, tokens: int) -> DryRun:
         for name, module in model.named_modules():
             if is_experts(module):
                 redirect_experts(module, partial(run_experts, name))
+            elif is_delta_net(module):
+                redirect_recurrence(module, partial(recur, name, delta_net_spec(module)))
             elif has_experts and may_be_router(module) and not linear_spec(module):
                 hooks.callback(setattr, module, "forward", module.forward)
                 redirect_projection(module, partial(project, name, module.get_parameter("weight")))

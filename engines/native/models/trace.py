@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 
 from adapters.spec import DOWN, GATE, UP, ModelSpec, ModuleSpec
 from engines.native.models.attention_hook import MaskRule
+from engines.native.models.delta_net_hook import is_delta_net
 from engines.native.models.dry_run import AttentionCall, DryRun, dry_run, make_hollow
 from engines.native.models.errors import UnsupportedModelError, summarize
 from engines.native.models.experts_hook import (
@@ -22,6 +23,7 @@ from engines.native.models.experts_hook import (
     unusual_layout,
 )
 from engines.native.models.recognize import linear_spec, norm_spec
+from engines.native.weights.delta_net import DeltaNetSpec
 from engines.native.weights.experts import Activation
 from engines.native.weights.layers import Attention, AttentionSpec, NormSpec
 
@@ -47,6 +49,8 @@ class Trace:
     """This is the activation of each module of experts."""
     top_k: int
     """A token goes to at most this many experts of a layer."""
+    delta_nets: dict[str, DeltaNetSpec]
+    """These modules keep recurrent state instead of KV."""
 
 
 class _UnsupportedError(Exception):
@@ -77,7 +81,7 @@ def _trace(model: Any, max_positions: int) -> Trace:
     make_hollow(model)
     whole = dry_run(model, "", tokens=3)
     layers = model.config.get_text_config(decoder=True).num_hidden_layers
-    if len(whole.attentions) < layers:
+    if not whole.attentions or len(whole.attentions) + len(whole.delta_nets) < layers:
         raise _UnsupportedError(
             f"only {len(whole.attentions)} of its {layers} layers use transformers' attention "
             "interface, so the state of the others cannot be paged"
@@ -135,11 +139,18 @@ def _trace(model: Any, max_positions: int) -> Trace:
         fixed=frozenset(name for name in counts if name.rpartition(".")[0] not in modules),
         towers=frozenset(towers),
     )
-    attentions = _attentions(alone, max_positions)
-    output = whole.output_types[trunk]
-    parameters, top_k = sum(counts.values()), max(alone.top_k.values(), default=0)
     return Trace(
-        spec, body, trunk, output, attentions, norms, token_axes, parameters, activations, top_k
+        spec=spec,
+        body=body,
+        trunk=trunk,
+        trunk_output=whole.output_types[trunk],
+        attentions=_attentions(alone, max_positions),
+        norms=norms,
+        token_axes=token_axes,
+        num_parameters=sum(counts.values()),
+        activations=activations,
+        top_k=max(alone.top_k.values(), default=0),
+        delta_nets=alone.delta_nets,
     )
 
 
@@ -165,10 +176,12 @@ def _expert_activation(name: str, module: nn.Module, run: DryRun) -> Activation:
 
 
 def _refuse_state(model: Any) -> None:
-    for name, module in model.get_decoder().named_modules():
-        if isinstance(module, nn.Conv1d):
+    modules = dict(model.get_decoder().named_modules())
+    for name, module in modules.items():
+        if isinstance(module, nn.Conv1d) and not is_delta_net(modules[name.rpartition(".")[0]]):
             raise _UnsupportedError(
-                f"it has recurrent or convolutional layers ({name}), whose state cannot be paged"
+                f"it has recurrent or convolutional layers ({name}) other than Qwen3.5's, whose "
+                "state cannot be paged"
             )
 
 

@@ -20,6 +20,7 @@ from engines.native.execution.batch import Inputs
 from engines.native.models.attention_hook import redirect_attention
 from engines.native.models.config import ModelConfig
 from engines.native.models.decoder import Head
+from engines.native.models.delta_net_hook import read_delta_net, redirect_recurrence
 from engines.native.models.experts_hook import redirect_experts
 from engines.native.models.hf_config import rope_parameters
 from engines.native.models.loader import map_on
@@ -35,6 +36,7 @@ from engines.native.models.replacements import (
 )
 from engines.native.models.router import redirect_projection
 from engines.native.models.stored_experts import stored_experts
+from engines.native.weights.delta_net import DeltaNet
 from engines.native.weights.dense import DenseWeight, LayOut
 from engines.native.weights.experts import Experts
 from engines.native.weights.layers import Linear, Norm, Weights
@@ -99,6 +101,10 @@ class TransformersDecoder:
         redirect_attention(loaded, self._attend)
         for one in experts:
             redirect_experts(loaded.get_submodule(one.module), partial(self._run_experts, one))
+        for state_layer, name in enumerate(trace.delta_nets):
+            module = loaded.get_submodule(name)
+            delta_net = read_delta_net(module, state_layer, like)
+            redirect_recurrence(module, partial(self._recur, delta_net))
 
         # The model is cut in two. `forward` runs the body alone. `logits` runs the whole model, in
         # which the trunk now just hands over the rows that the body has computed.
@@ -160,6 +166,9 @@ class TransformersDecoder:
         self, experts: Experts, x: Tensor, expert_ids: Tensor, routing: Tensor
     ) -> Tensor:
         return self._context.ops.moe(x, expert_ids, routing, experts, self._context.batch)
+
+    def _recur(self, layer: DeltaNet, qkv: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        return self._context.ops.gated_delta(qkv, a, b, layer, self._context.batch)
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, _: Any, **options: Any) -> Tensor:
         """Paged attention, in place of transformers' own."""

@@ -145,6 +145,7 @@ class EngineCore:
             usage,
             adapters.device.lru.used,
             adapters.host.lru.used,
+            self._scheduler.state_usage,
         )
         frame.preparing = bool(adapters.reads.running or self._compiling)
         return frame

@@ -10,10 +10,18 @@ from engines.native.scheduling.sequence import ScheduledBatch, Sequence
 class KVManager:
     """Only this class changes a page table. It never preempts; the scheduler decides that."""
 
+    chunks_chain = False
+    """If this is true, a chunk starts from its predecessor's result, which needs another pass."""
+
     def __init__(self, pool: PagePool, rope_boundary: int | None) -> None:
         self.pool = pool
         self.shares = PageShares()
         self._rope_boundary = rope_boundary
+
+    @property
+    def state_usage(self) -> float:
+        """Return the share of the slots for recurrent state that sequences hold."""
+        return 0.0
 
     def crosses_rope_boundary(self, sequence: Sequence) -> bool:
         """Return True if the sequence has outgrown its KV's rotation, as happens with LongRoPE."""
@@ -87,6 +95,9 @@ class KVManager:
             sequence.page_table = array("i")
             sequence.num_computed_tokens = 0
             self.shares.recount(sequence)
+
+    def end_pass(self, batch: ScheduledBatch) -> None:
+        """The scheduler calls this once the batch has all its chunks."""
 
     def _cached_pages(self, sequence: Sequence) -> list[int]:
         if self.crosses_rope_boundary(sequence):

@@ -16,6 +16,7 @@ from engines.native.scheduling.pages import PagePool
 from engines.native.scheduling.queue import WaitQueue
 from engines.native.scheduling.round_robin import RoundRobin
 from engines.native.scheduling.sequence import Chunk, ScheduledBatch, Sequence, SequenceGroup
+from engines.native.scheduling.state_manager import StateManager
 
 _PARKED_IN_A_PASS = 16
 """At most this many requests are found to lack pages in one pass, which bounds its cost."""
@@ -24,14 +25,24 @@ _UNSCORED = range(0)
 
 class Scheduler:
     def __init__(
-        self, pool: PagePool, max_sequences: int, max_tokens: int, rope_boundary: int | None = None
+        self,
+        pool: PagePool,
+        max_sequences: int,
+        max_tokens: int,
+        rope_boundary: int | None = None,
+        states: PagePool | None = None,
     ) -> None:
-        """A sequence that grows past `rope_boundary` tokens is recomputed, as LongRoPE needs."""
+        """A sequence that grows past `rope_boundary` tokens is recomputed, as LongRoPE needs.
+
+        A model with recurrent layers needs `states`, which has a page for each slot of state.
+        """
         self.pool = pool
         self._max_sequences = max_sequences
         self._max_tokens = max_tokens
         self._has_rope_boundary = rope_boundary is not None
-        self._kv = KVManager(pool, rope_boundary)
+        self._kv = (
+            StateManager(pool, states, rope_boundary) if states else KVManager(pool, rope_boundary)
+        )
         self._prefill = WaitQueue()
         self._decode = RoundRobin()
         self._page_line = PageLine(self._kv, self._preempt)
@@ -45,6 +56,10 @@ class Scheduler:
     def has_work(self) -> bool:
         """Return True if a request that is not paused is waiting for its prefill."""
         return bool(self._prefill or self._page_line.queue or self._preempted)
+
+    @property
+    def state_usage(self) -> float:
+        return self._kv.state_usage
 
     def resume(self, seq_group: SequenceGroup) -> None:
         """Let a request run. A new request counts as paused."""
@@ -84,6 +99,7 @@ class Scheduler:
         self._schedule_decode(batch, self._max_sequences - min(batch.sequences, places))
         for sequence in started:
             self._decode.add(sequence)
+        self._kv.end_pass(batch)
 
         # This makes the rows of each adapter adjacent, with the base model's first.
         batch.chunks.sort(key=Chunk.adapter_order)
@@ -146,6 +162,8 @@ class Scheduler:
                 if seq_group.waiting and decodes and crowded:
                     self._held_back.add(seq_group)
             self._line_up(seq_group, served=chunk.end - chunk.start)
+            if self._kv.chunks_chain and chunk.end == sequence.adapted_from:
+                break  # The rest of its prompt would otherwise follow in this pass.
         return started
 
     def _schedule_decode(self, batch: ScheduledBatch, places: int) -> None:

@@ -11,6 +11,7 @@ from adapters.identity import Tier
 from engines.native.scheduling.activation import adapted_from
 from engines.native.scheduling.cached_adapter import CachedAdapter
 from engines.native.scheduling.pages import hash_page
+from engines.native.scheduling.state_slots import StateSlots
 from engines.packed_logprobs import PackedLogprobs
 from engines.protocol import Limit, Logprobs, Request, Sampling, Summary
 
@@ -167,6 +168,8 @@ class Chunk(Struct):
     """The positions whose next prompt token needs a log-probability."""
     sampled_seqs: list[Sequence]
     """The sequences that sample from the last row. The list is empty in the middle of a prefill."""
+    state: StateSlots | None = None
+    """Only a model with recurrent layers has this."""
 
     @property
     def adapter(self) -> CachedAdapter | None:

@@ -145,6 +145,7 @@ class Buckets:
             "widened_pages": COLUMNS * cdiv(plan.widened_pages, COLUMNS),
             "decodes": COUNTED["decodes"] * (decode_tiles + plan.places),
             "merges": COLUMNS * min(rows, plan.places),
+            "states": COUNTED["states"] * sequences if self._kv_cache.recurrent else 0,
             "positions": per_row,
             "slots": per_row,
             "extras": per_row,

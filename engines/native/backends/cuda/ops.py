@@ -15,6 +15,7 @@ from triton import cdiv, next_power_of_2
 
 from engines.native.backends.cuda.attention import CudaAttention
 from engines.native.backends.cuda.buckets import Buckets, CudaBatch
+from engines.native.backends.cuda.delta_net import gated_delta
 from engines.native.backends.cuda.gemms.dispatch import Gemms
 from engines.native.backends.cuda.gemms.product import Product
 from engines.native.backends.cuda.kernels import fused, lora
@@ -23,6 +24,7 @@ from engines.native.backends.cuda.moe import CudaMoe
 from engines.native.execution.batch import Span
 from engines.native.execution.kv_cache import KVCache
 from engines.native.lora.packing import table_rows
+from engines.native.weights.delta_net import DeltaNet
 from engines.native.weights.experts import Experts
 from engines.native.weights.layers import Attention, Linear, Norm, QkvProjection, Weights
 
@@ -103,6 +105,12 @@ class CudaOps:
         self, x: Tensor, expert_ids: Tensor, routing: Tensor, experts: Experts, batch: CudaBatch
     ) -> Tensor:
         return self._moe(x, expert_ids, routing, experts, batch)
+
+    def gated_delta(
+        self, qkv: Tensor, a: Tensor, b: Tensor, layer: DeltaNet, batch: CudaBatch
+    ) -> Tensor:
+        assert self._kv_cache.recurrent
+        return gated_delta(qkv, a, b, layer, self._kv_cache.recurrent, batch)
 
     def gate_up_silu(self, x: Tensor, linear: Linear, batch: CudaBatch) -> Tensor:
         return self._gate_up(x, linear, batch, gelu=False)

@@ -9,10 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from engines.native.backends.reference.attention import PagedAttention, slots_of
+from engines.native.backends.reference.delta_net import gated_delta
 from engines.native.backends.reference.linear import ReferenceLinear, SegmentRun
 from engines.native.backends.reference.moe import moe
 from engines.native.execution.batch import Segment, Span, segment_rows
 from engines.native.execution.kv_cache import KVCache, indexable
+from engines.native.weights.delta_net import DeltaNet
 from engines.native.weights.experts import Experts
 from engines.native.weights.layers import Attention, Linear, Norm, QkvProjection
 
@@ -22,6 +24,7 @@ BLOCK = 16
 
 @dataclass(frozen=True, slots=True)
 class ReferenceBatch:
+    spans: list[Span]
     runs: list[SegmentRun]
     with_extras: list[Segment]
     """The segments whose adapters have gains or biases, which trained norms are."""
@@ -44,6 +47,7 @@ class ReferenceOps:
         slots = [slots_of(span, own, page_size) for span, own in zip(spans, positions, strict=True)]
         segments = segment_rows([(span.adapter, span.count) for span in spans])
         return ReferenceBatch(
+            spans,
             self.linear_ops.join_segments(segments),
             [one for one in segments if one.adapter and one.adapter.packed.has_extras],
             torch.from_numpy(np.concatenate(positions)).to(device),
@@ -113,6 +117,12 @@ class ReferenceOps:
     ) -> Tensor:
         segments = [segment for run in batch.runs for segment in run.segments]
         return moe(x, expert_ids, routing, experts, segments)
+
+    def gated_delta(
+        self, qkv: Tensor, a: Tensor, b: Tensor, layer: DeltaNet, batch: ReferenceBatch
+    ) -> Tensor:
+        assert self._kv_cache.recurrent
+        return gated_delta(qkv, a, b, layer, self._kv_cache.recurrent, batch.spans)
 
     def gate_up_silu(self, x: Tensor, linear: Linear, batch: ReferenceBatch) -> Tensor:
         gate, up = self.linear(x, linear, batch).chunk(2, dim=1)

@@ -62,6 +62,12 @@ if HAS_EXPERTS:
     CASES += [
         Case("qwen3_moe", MOE, [1, 512], {"moe"}),
         Case("qwen3_moe", MOE, [1], {"moe"}, "fp8-block"),
+        Case(
+            "qwen3_5_text",
+            {"layer_types": ["linear_attention", "full_attention"]},
+            [512],
+            {"gated_delta"},
+        ),
     ]
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227}
 

@@ -130,9 +130,11 @@ def test_the_kernels_compile_for_hopper():
     env = os.environ | {"TRITON_INTERPRET": "0"}
     report = subprocess.run(command, env=env, cwd=ROOT, capture_output=True, text=True)
     assert report.returncode == 0, report.stderr
-    of_experts = "group_by_expert adapters_of_rows grouped_gemm adapt_experts weighted_sum"
+    newer = (
+        "group_by_expert adapters_of_rows grouped_gemm adapt_experts weighted_sum convolve recur"
+    )
     assert {line.split()[0] for line in report.stdout.splitlines()} == {
-        *(of_experts.split() if HAS_EXPERTS else ()),
+        *(newer.split() if HAS_EXPERTS else ()),
         *("add_norm", "rotate_and_store", "glu", "shrink", "expand", "store_kv", "gemm"),
         *("attend_prefill", "attend_decode", "gemm_4bit", "dequantize_4bit", "quantize_rows"),
         *("adapted_glu", "merge_splits", "find_thresholds", "draw"),

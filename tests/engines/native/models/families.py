@@ -64,6 +64,12 @@ MIXTRAL = {"num_local_experts": 4, "num_experts_per_tok": 2}
 GLM4_MOE = {"n_routed_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
 GEMMA4_MOE = GEMMA4 | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
 GEMMA4_MOE |= {"moe_intermediate_size": 24}
+HYBRID = {"num_hidden_layers": 3, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+HYBRID |= {"linear_key_head_dim": 12, "linear_value_head_dim": 8, "head_dim": 32}
+HYBRID |= {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+HYBRID_MOE = HYBRID | EXPERTS | {"shared_expert_intermediate_size": 40}
+QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+QWEN_VISION |= {"out_hidden_size": 64, "num_position_embeddings": 16}
 
 # Each has the decoder that serves it by default, its model_type, and its config.
 FAMILIES = {
@@ -101,6 +107,18 @@ FAMILIES = {
     "mixtral": ("transformers", "mixtral", MIXTRAL),
     "olmoe": ("transformers", "olmoe", EXPERTS | NO_GROUPS | {"intermediate_size": 32}),
     "qwen2_moe": ("transformers", "qwen2_moe", EXPERTS | {"shared_expert_intermediate_size": 80}),
+    "qwen3_5": ("transformers", "qwen3_5_text", HYBRID),
+    "qwen3_5 with vision": (
+        "transformers",
+        "qwen3_5",
+        {"text_config": HYBRID, "vision_config": QWEN_VISION},
+    ),
+    "qwen3_5_moe": ("transformers", "qwen3_5_moe_text", HYBRID_MOE),
+    "qwen3_5_moe with vision": (
+        "transformers",
+        "qwen3_5_moe",
+        {"text_config": HYBRID_MOE, "vision_config": QWEN_VISION},
+    ),
     "qwen3_moe": ("transformers", "qwen3_moe", EXPERTS | {"norm_topk_prob": True}),
     "glm4": ("transformers", "glm4", {}),
     "gpt2": ("transformers", "gpt2", TIED),

@@ -11,6 +11,7 @@ import torch
 from transformers import AutoTokenizer
 
 from engines.checkpoint import resolve_checkpoint
+from engines.native.models.config import read_spec
 from tests.engines.native.driver import Driver, random_tokens, request
 from tests.engines.native.models.families import FAMILIES, ROPE_BOUNDARY, make_family
 from tests.support.models import make_adapter
@@ -47,18 +48,18 @@ def check_float32(model, adapter, prompt, answers, tolerance=1e-3):
 
 
 def bfloat16_errors(model, adapter, prompt, answers, device):
-    """Return the summed errors against float32: ours, and PEFT's in bfloat16."""
+    """Return two rows of errors against float32: ours, and PEFT's in bfloat16."""
     exact = Oracle(model, adapter, device=device)
     rounded = Oracle(model, adapter, dtype=torch.bfloat16, device=device)
-    errors = torch.zeros(2)
+    errors = []
     for answer in answers:
         ids, ours = torch.tensor([entry.top for entry in answer.entries]).unbind(2)
         truth, pefts = (
             oracle.generating(prompt, answer.tokens).gather(1, ids.long())
             for oracle in (exact, rounded)
         )
-        errors += torch.stack([(ours - truth).abs().sum(), (pefts - truth).abs().sum()])
-    return errors
+        errors.append(torch.stack([ours - truth, pefts - truth]).abs().flatten(1))
+    return torch.cat(errors, dim=1)
 
 
 def check_family(name, folder, device, dtype, **flags):
@@ -75,7 +76,9 @@ def check_family(name, folder, device, dtype, **flags):
         for case in cases:
             check_float32(model, *case)
     else:
-        ours, pefts = sum(bfloat16_errors(model, *case, device) for case in cases)
+        errors = torch.cat([bfloat16_errors(model, *case, device) for case in cases], dim=1)
+        # Rounding sends a few tokens to other experts, which would decide a mean by chance.
+        ours, pefts = errors.median(dim=1).values if read_spec(model).experts else errors.mean(1)
         print(f"{name}: {ours / pefts:.2f} of PEFT's own error")
         assert ours <= 2 * pefts
 
@@ -90,7 +93,7 @@ def test_a_fused_family_matches_on_the_transformers_decoder_too(name, device, tm
     check_family(name, tmp_path, device, "float32", model_impl="transformers")
 
 
-@pytest.mark.parametrize("name", ["gemma3", "gemma4", "gpt2"])
+@pytest.mark.parametrize("name", ["gemma3", "gemma4", "gpt2", "qwen3_5_moe"])
 def test_a_family_matches_in_the_devices_other_dtype(name, device, tmp_path):
     check_family(name, tmp_path, device, "float32" if device == "cuda" else "bfloat16")
 

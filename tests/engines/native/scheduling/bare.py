@@ -115,7 +115,7 @@ class HashRunner:
     def __init__(self, overlaps, max_sequences, max_tokens):
         self.overlaps = overlaps
         self._limits = max_sequences, max_tokens
-        self._pages, self._sampled = {}, []
+        self._pages, self._sampled, self._states = {}, [], {}
 
     def forward(self, batch):
         assert len(batch.chunks) <= self._limits[0]
@@ -140,6 +140,7 @@ class HashRunner:
             for position, token in zip(range(chunk.start, chunk.end), tokens, strict=True):
                 page = self._pages.setdefault(sequence.page_table[position // PAGE], {})
                 page[position % PAGE] = token, position, digest, sequence.long_rope
+        self._advance_states([chunk for chunk in batch.chunks if chunk.state])
         self._next = [
             next_token(self._cells(chunk), sampler.seed)
             for chunk in batch.chunks
@@ -156,6 +157,19 @@ class HashRunner:
             return StepOutput(0.0, tokens, prompt_logprobs=scores)
 
         return outcome
+
+    def _advance_states(self, chunks):
+        """A state is all the cells before it. The chunks of a pass run side by side."""
+        written = [slot for c in chunks for slot in (c.state.target, c.state.snapshot) if slot >= 0]
+        assert len(written) == len(set(written))
+        after = {}
+        for chunk in chunks:
+            slots, cells = chunk.state, self._cells(chunk)
+            assert slots.source == slots.target or slots.source not in written
+            assert (self._states[slots.source] if slots.source >= 0 else []) == cells[: chunk.start]
+            after[slots.snapshot] = cells[: chunk.start + slots.snapshot_rows]
+            after[slots.target] = cells
+        self._states |= after
 
     def _cells(self, chunk):
         pages = chunk.sequence.page_table
@@ -200,6 +214,7 @@ class Bare:
         loras=None,
         overlaps=True,
         rope_boundary=None,
+        slots=None,
         read_timeout=1e9,
         runner=HashRunner,
     ):
@@ -207,7 +222,8 @@ class Bare:
         self.loads, self.residents, self.ids = {}, {}, itertools.count()
         self.pool = PagePool(pages, PAGE)
         self.adapters = AdapterCache(self.disk, device, host, loras, read_timeout)
-        scheduler = Scheduler(self.pool, sequences, tokens, rope_boundary)
+        self.states = slots and PagePool(slots, 1)
+        scheduler = Scheduler(self.pool, sequences, tokens, rope_boundary, self.states)
         self.rope_boundary = rope_boundary
         self.runner = runner = runner(overlaps, sequences, tokens)
         self.core = EngineCore(

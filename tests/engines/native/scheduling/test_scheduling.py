@@ -27,6 +27,7 @@ class Traffic(RuleBasedStateMachine):
         loras=st.none() | st.integers(1, 2),
         overlaps=st.booleans(),
         rope_boundary=st.none() | st.integers(4, 16),
+        slots=st.none() | st.integers(1, 8),
         slow=st.booleans(),
     )
     def start(self, slow, **limits):
@@ -91,6 +92,7 @@ class Traffic(RuleBasedStateMachine):
                 assert tokens == alone[: len(tokens) if cut else None]
                 assert reply.reasons.get(choice) or not reply.summary
         assert engine.pool.free == engine.pool.pages
+        assert not engine.states or engine.states.free == engine.states.pages
         for adapter in REFS:
             engine.core.handle(UnloadAdapter(adapter.version))
         engine.drain()
@@ -99,7 +101,7 @@ class Traffic(RuleBasedStateMachine):
 
 
 TestAnyTrafficGivesEachChoiceItsOwnTokensAndReleasesEverything = Traffic.TestCase
-Traffic.TestCase.settings = settings(max_examples=200, stateful_step_count=40)
+Traffic.TestCase.settings = settings(max_examples=300, stateful_step_count=40)
 
 
 def prompt_tokens(engine):

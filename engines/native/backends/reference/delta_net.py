@@ -1,0 +1,64 @@
+"""Gated DeltaNet in plain PyTorch, one sequence and one token at a time."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from engines.native.execution.batch import Span
+from engines.native.execution.state_cache import StateCache
+from engines.native.scheduling.state_slots import NO_SLOT, StateSlots
+from engines.native.weights.delta_net import NORM_EPS, DeltaNet
+
+
+def gated_delta(
+    qkv: Tensor, a: Tensor, b: Tensor, layer: DeltaNet, cache: StateCache, spans: list[Span]
+) -> Tensor:
+    decays = torch.exp(layer.decay * F.softplus(a.float() + layer.dt_bias))
+    rates, results, row = b.float().sigmoid(), [], 0
+    for span in spans:
+        assert span.state
+        rows, row = slice(row, row + span.count), row + span.count
+        mixed = _convolve(qkv[rows], layer, cache.histories[layer.state_layer], span.state)
+        states = cache.states[layer.state_layer]
+        results += _recur(mixed, decays[rows], rates[rows], layer, states, span.state)
+    return torch.stack(results).flatten(1).to(qkv.dtype)
+
+
+def _initial(cache: Tensor, slots: StateSlots) -> Tensor:
+    return torch.zeros_like(cache[0]) if slots.source == NO_SLOT else cache[slots.source].clone()
+
+
+def _convolve(x: Tensor, layer: DeltaNet, histories: Tensor, slots: StateSlots) -> Tensor:
+    inputs, kept = torch.cat([_initial(histories, slots), x]), layer.spec.taps - 1
+    histories[slots.target] = inputs[len(x) :]
+    if slots.snapshot != NO_SLOT:
+        histories[slots.snapshot] = inputs[slots.snapshot_rows :][:kept]
+    total = torch.zeros_like(x, dtype=torch.float32)
+    for tap, weights in enumerate(layer.convolution):
+        total += inputs[tap : tap + len(x)].float() * weights
+    return F.silu(total).to(x.dtype)
+
+
+def _recur(
+    mixed: Tensor, decays: Tensor, rates: Tensor, layer: DeltaNet, states: Tensor, slots: StateSlots
+) -> list[Tensor]:
+    """Return [value heads, value_dim, 1] for each row."""
+    spec = layer.spec
+
+    def unit_heads(x: Tensor) -> Tensor:
+        x = x.reshape(len(x), spec.key_heads, spec.key_dim, 1)
+        x = x * torch.rsqrt(x.square().sum(dim=2, keepdim=True) + NORM_EPS)
+        return x.repeat_interleave(spec.value_heads // spec.key_heads, dim=1)
+
+    queries, keys, values = mixed.float().split(spec.widths, dim=1)
+    queries, keys = unit_heads(queries) * spec.key_dim**-0.5, unit_heads(keys)
+    values = values.reshape(len(values), spec.value_heads, spec.value_dim, 1)
+    state, results = _initial(states, slots), []
+    for row, key in enumerate(keys):
+        state *= decays[row, :, None, None]
+        state.addcmul_(rates[row, :, None, None] * (values[row] - state @ key), key.mT)
+        results.append(state @ queries[row])
+        if slots.snapshot != NO_SLOT and row + 1 == slots.snapshot_rows:
+            states[slots.snapshot] = state
+    states[slots.target] = state
+    return results

@@ -1,0 +1,35 @@
+"""The kernels of Gated DeltaNet against the reference op."""
+
+import pytest
+import torch
+from msgspec.structs import replace
+from transformers import CONFIG_MAPPING
+
+from engines.native.backends import selfcheck
+from engines.native.scheduling.state_slots import NO_SLOT, StateSlots
+from tests.engines.native.backends.cuda_bench import GPU, Bench
+from tests.engines.native.models.families import HYBRID
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # from lanes that are masked
+    pytest.mark.skipif("qwen3_5_text" not in CONFIG_MAPPING, reason="transformers has no Qwen3.5"),
+]
+
+LONG = 300 if GPU else 11
+BATCHES = [
+    {(0, LONG): StateSlots(NO_SLOT, 0, 1, 8), (70, 1): StateSlots(2, 2), (9, 2): StateSlots(3, 4)},
+    {(64, 5): StateSlots(0, 0, 1, 2), (70, 1): StateSlots(2, 3), (71, 1): StateSlots(2, 4)},
+    {(0, 1): StateSlots(NO_SLOT, 1)},
+]
+
+
+@torch.inference_mode()
+@pytest.mark.parametrize("dtype", [torch.bfloat16 if GPU else torch.float16, torch.float32])
+def test_outputs_states_and_snapshots_match(dtype, tmp_path):
+    bench = Bench(tmp_path, ("qwen3_5_text", HYBRID | {"linear_value_head_dim": 40}), dtype)
+    calls = [call for call in bench.calls if call.op == "gated_delta"]
+    assert len(calls) == 1
+    for batch in BATCHES:
+        plain = bench.spans(*((None, *rows) for rows in batch))
+        spans = [replace(s, state=slots) for s, slots in zip(plain, batch.values(), strict=True)]
+        selfcheck.check_kernels(calls, bench.ops, bench.kv_cache, spans)
