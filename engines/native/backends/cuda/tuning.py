@@ -1,4 +1,4 @@
-"""Tile sizes for each size of batch. They were chosen on an H200; nothing is autotuned."""
+"""Tile sizes for each size of batch. They were chosen on Hopper cards; nothing is autotuned."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
