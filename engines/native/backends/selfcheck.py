@@ -26,6 +26,8 @@ from engines.protocol import StartupError
 
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2, FP8: 5e-2}
 """FP8's holds wherever a value is rounded to that, since a near tie can go either way."""
+_NARROW = 8
+"""A row with fewer values may be near zero by chance, so it is measured against the largest row."""
 TRIAL_PAGES = 64
 """The check uses, and overwrites, at most this many pages at the start of the KV cache."""
 _TRIAL_STATES = StateSlots(0, 1, snapshot=2, snapshot_rows=1), StateSlots(3, 3), StateSlots(0, 4)
@@ -134,7 +136,10 @@ def _tolerance(like: Tensor, linear: Linear | None, stores_fp8: bool) -> float:
 def _compare(kernel: str, found: Tensor, wanted: Tensor, tolerance: float, rows: int) -> None:
     """Rows are compared one by one, so that a wrong adapter cannot hide among right rows."""
     wanted = wanted.float().flatten(1)
-    errors = (found.flatten(1) - wanted).norm(dim=1) / wanted.norm(dim=1).clamp(min=1e-30)
+    sizes = wanted.norm(dim=1)
+    if wanted.shape[1] < _NARROW:
+        sizes = sizes.clamp(min=sizes.max())
+    errors = (found.flatten(1) - wanted).norm(dim=1) / sizes.clamp(min=1e-30)
     if not (error := float(errors.max())) <= tolerance:
         raise _disagreement(kernel, f"a relative error of {error:.2g} on {rows} rows")
 
