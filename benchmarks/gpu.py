@@ -43,7 +43,7 @@ from benchmarks.variants import DEVICE_ROOM, GIB, VARIANTS, ServerPlan, next_wav
 # The rows that matter most come first, in case time runs out. `churn-ranks` and `neighbour` are
 # slow, and run only when they are named.
 DEFAULT_WORKLOADS = ["mixed", "single", "base", "single-base", "long", "fanout", "ranks", "churn"]
-SPARE_GIB = 6
+SPARE_GIB = 10
 """This much of the GPU is left out of the plan, for what loading takes and gives back."""
 SMALL_FLOOD = replace(CPU_FLOOD, alone_seconds=1, head_start_seconds=0.5, beside_seconds=3)
 SMALL_DIVISOR = 64

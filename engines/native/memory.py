@@ -113,7 +113,8 @@ def split_memory(
             f"Too little memory: {_gib(spare)} is left beside the model, but --kv-cache-memory is "
             f"{_gib(kv)} and --adapter-memory is {_gib(adapters)}. Lower them."
         )
-    slots = _state_slots(kv, slot, sequences, pages_each * page_bytes)
+    promised = pages_each * page_bytes if config.max_model_len else 0
+    slots = _state_slots(kv, slot, sequences, promised)
     pages = max(kv - slots * slot, 0) // page_bytes
     if pages < (pages_each if config.max_model_len else 1):
         raise StartupError(
@@ -138,11 +139,11 @@ def split_memory(
     )
 
 
-def _state_slots(budget: int, slot: int, sequences: int, longest_kv: int) -> int:
-    """State gets up to half of the KV cache's budget, and leaves room for one whole sequence."""
+def _state_slots(budget: int, slot: int, sequences: int, promised_kv: int) -> int:
+    """State gets up to half of the KV cache's budget, but not what --max-model-len needs."""
     if not slot:
         return 0
-    return max(min(min(budget // 2, budget - longest_kv) // slot, _SLOTS_EACH * sequences), 1)
+    return max(min(min(budget // 2, budget - promised_kv) // slot, _SLOTS_EACH * sequences), 1)
 
 
 def least_quantized_bytes(model: ModelConfig) -> dict[str, int]:

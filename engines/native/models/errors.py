@@ -2,7 +2,7 @@
 
 from engines.protocol import StartupError
 
-_TRY_ELSEWHERE = "Serve a dense attention model, or try --engine trtllm."
+_TRY_ELSEWHERE = "Serve a family that docs/models.md lists, or try --engine trtllm."
 
 
 class UnsupportedModelError(StartupError):

@@ -18,7 +18,7 @@ RunExperts = Callable[[Tensor, Tensor, Tensor], Tensor]
 """It takes [tokens, hidden], then each token's experts and their weights as [tokens, top_k]."""
 
 _IMPLEMENTATION = "loraplex"
-_LAYOUT = {"has_gate": True, "is_concatenated": True, "is_transposed": False, "has_bias": False}
+_LAYOUT = {"has_bias": False, "has_gate": True, "is_concatenated": True, "is_transposed": False}
 """transformers describes a module of experts by these attributes. We serve these values."""
 
 

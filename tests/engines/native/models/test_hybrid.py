@@ -74,5 +74,8 @@ def test_state_and_pages_share_the_budget_of_the_kv_cache(model):
     assert info.state_bytes == info.state_slots * slot
     assert 2**17 - slot < info.state_bytes <= 2**17
     assert 0.95 * 2**18 < info.state_bytes + info.kv_cache_bytes <= 2**18
+    # A context that nobody has asked for gives way, so that several sequences can run.
+    unbounded = Driver(model, kv_cache_memory=2**18).info
+    assert unbounded.state_slots == info.state_slots and unbounded.max_model_len < 1024
     with pytest.raises(StartupError, match="Leave out --kv-cache-dtype fp8"):
         Driver(model, kv_cache_dtype="fp8")

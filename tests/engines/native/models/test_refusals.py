@@ -41,6 +41,7 @@ def refusal(folder, **flags):
         ("lfm2", {"num_hidden_layers": 2, "full_attn_idxs": [1]}, STATE),
         ("dbrx", {"attn_config": {"rope_theta": 1e4}}, "mixture of experts"),
         ("gpt_oss", {}, "mixture of experts"),
+        ("deepseek_v32", {}, "does not run with paged attention"),  # Its attention is sparse.
         ("t5", {}, "not a decoder-only language model"),
         ("bert", {}, "neither causal nor a sliding window"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "neither causal nor a sliding"),
