@@ -24,8 +24,7 @@ from engines.native.memory import Budgets, least_quantized_bytes, split_memory
 from engines.native.models.config import ModelConfig, read_config
 from engines.native.models.decoder import Decoder
 from engines.native.models.errors import UnsupportedModelError, summarize
-from engines.native.models.families import choose_decoder
-from engines.native.models.fused import FusedDecoder
+from engines.native.models.families import Family, choose_decoder
 from engines.native.models.loader import load_model, open_tensors, stored_dtype
 from engines.native.models.quantized_linear import quantized_bytes
 from engines.native.models.stored_experts import quantized_expert_bytes
@@ -63,7 +62,7 @@ class Setup:
 
     config: EngineConfig
     model: ModelConfig
-    family: type[FusedDecoder] | None
+    family: Family | None
     """The fused decoder, or None for the transformers decoder."""
     device: torch.device
     dtype_name: str
@@ -185,7 +184,7 @@ def _load(setup: Setup, progress: Report) -> tuple[Any, KVScales | None]:
     model, tensors, dtype = setup.model, open_tensors(Path(setup.config.model)), setup.dtype
     scales, fp8_scales = take_attention_scales(tensors, model.spec), None
     if setup.config.kv_cache_dtype == "fp8":
-        fp8_scales = read_kv_scales(scales, model.spec, model.trace.attentions)
+        fp8_scales = read_kv_scales(scales, model.spec, model.trace.attention_by_layer)
         if not fp8_scales:
             progress("The checkpoint has no scales for the FP8 KV cache, so they are 1")
     if setup.family:

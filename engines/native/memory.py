@@ -14,10 +14,12 @@ from engines.native.execution.kv_cache import values_per_token
 from engines.native.execution.runner import SCORED_ROWS
 from engines.native.execution.state_cache import slot_bytes
 from engines.native.models.config import ModelConfig
+from engines.native.weights.delta_net import PROJECTIONS
 from engines.protocol import EngineConfig, StartupError
 
 GIB = 2**30
 _MERGED_WITH = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
+_MERGED_WITH |= dict.fromkeys(PROJECTIONS, PROJECTIONS[0])
 _SLOTS_EACH = 2
 """A sequence has use for a slot of recurrent state, and one for a snapshot."""
 
@@ -74,6 +76,8 @@ def split_memory(
     inner = max(module.inputs for module in spec.modules.values() if module.kind == "linear")
     for sizes in spec.experts.values():  # A token has a row in them for each of its experts.
         inner = max(inner, model.trace.top_k * (sizes.width + sizes.hidden))
+    for delta_net in model.trace.delta_nets.values():  # Its convolution's result is float32.
+        inner = max(inner, sum(delta_net.projection_widths))
     activations = 3 * tokens * (3 * inner + 6 * embedding.outputs) * dtype.itemsize
     logits = 3 * (sequences + SCORED_ROWS) * spec.vocab * torch.float32.itemsize
     host = _free_host_memory()
@@ -163,7 +167,7 @@ def _values(spec: ModelSpec, module: str) -> int:
 
 
 def _largest_matrix(spec: ModelSpec, modules: Mapping[str, int]) -> int:
-    """Return the most values in one matrix, once q, k and v are merged, and gate and up."""
+    """Return the most values in one matrix, once the modules that share an input are merged."""
     sizes = Counter[tuple[str, str]]()
     for name in modules:
         parent, _, own = name.rpartition(".")

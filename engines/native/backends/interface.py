@@ -6,7 +6,7 @@ from torch import Tensor
 
 from engines.native.execution.batch import Span
 from engines.native.weights.delta_net import DeltaNet
-from engines.native.weights.experts import Experts
+from engines.native.weights.experts import Experts, TopKExperts
 from engines.native.weights.layers import Attention, Linear, Norm, QkvProjection
 
 BatchT = TypeVar("BatchT")
@@ -40,7 +40,7 @@ class Ops(LlamaOps[BatchT], Protocol[BatchT]):
     """All the ops. The C back end lacks these further ones."""
 
     def linear(self, x: Tensor, linear: Linear, batch: BatchT) -> Tensor:
-        """Return the base GEMM of one module plus each row's LoRA delta."""
+        """Return the base GEMM plus each row's LoRA delta."""
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, norm: Norm, batch: BatchT) -> Tensor:
         """Add `x` to `residual` in place, and return the norm of the sum."""
@@ -56,10 +56,19 @@ class Ops(LlamaOps[BatchT], Protocol[BatchT]):
         `expert_ids` and `routing` are [rows, top_k].
         """
 
-    def gated_delta(
-        self, qkv: Tensor, a: Tensor, b: Tensor, layer: DeltaNet, batch: BatchT
+    def top_k_moe(self, x: Tensor, logits: Tensor, routed: TopKExperts, batch: BatchT) -> Tensor:
+        """Choose each row's experts by the router's logits, and then do as `moe` does."""
+
+    def gated_delta(self, projected: Tensor, layer: DeltaNet, batch: BatchT) -> Tensor:
+        """Run a layer of Gated DeltaNet between its projections, and advance each state."""
+
+    def gated_qkv_rope_store(
+        self, x: Tensor, gates: Tensor, qkv: QkvProjection, batch: BatchT
     ) -> Tensor:
-        """Run the convolution and the delta rule, and advance each sequence's state."""
+        """This is `qkv_rope_store` where a gate follows each query head. Those go to `gates`."""
+
+    def sigmoid_gate(self, x: Tensor, gates: Tensor, batch: BatchT) -> Tensor:
+        """Return `x * sigmoid(gates)`. There is a gate for each value, or one for each row."""
 
     def store_kv(self, keys: Tensor, values: Tensor, attention: Attention, batch: BatchT) -> None:
         """Write [rows, KV heads, head_dim] of keys and of values to the rows' slots."""

@@ -13,10 +13,10 @@ from torch import Generator, Tensor
 from engines.native.execution.batch import Inputs, Span
 from engines.native.models.decoder import Decoder
 from engines.native.weights.delta_net import DeltaNet
-from engines.native.weights.experts import Experts
+from engines.native.weights.experts import Experts, TopKExperts
 from engines.native.weights.layers import Attention, Linear, Norm, QkvProjection
 
-Argument = Tensor | Linear | Norm | Attention | QkvProjection | Experts | DeltaNet
+Argument = Tensor | Linear | Norm | Attention | QkvProjection | Experts | TopKExperts | DeltaNet
 
 
 @dataclass(frozen=True)
@@ -130,9 +130,23 @@ class _Recorder:
         self._note("moe", x, expert_ids, routing, experts)
         return x.new_zeros(x.shape)
 
-    def gated_delta(self, qkv: Tensor, a: Tensor, b: Tensor, layer: DeltaNet, batch: Any) -> Tensor:
-        self._note("gated_delta", qkv, a, b, layer)
-        return qkv.new_zeros(1, layer.spec.widths[-1])
+    def top_k_moe(self, x: Tensor, logits: Tensor, routed: TopKExperts, batch: Any) -> Tensor:
+        self._note("top_k_moe", x, logits, routed)
+        return x.new_zeros(x.shape)
+
+    def gated_delta(self, projected: Tensor, layer: DeltaNet, batch: Any) -> Tensor:
+        self._note("gated_delta", projected, layer)
+        return projected.new_zeros(1, layer.spec.widths[-1])
+
+    def gated_qkv_rope_store(
+        self, x: Tensor, gates: Tensor, qkv: QkvProjection, batch: Any
+    ) -> Tensor:
+        self._note("gated_qkv_rope_store", x, gates, qkv)
+        return x.new_zeros(gates.shape)
+
+    def sigmoid_gate(self, x: Tensor, gates: Tensor, batch: Any) -> Tensor:
+        self._note("sigmoid_gate", x, gates)
+        return x.new_zeros(x.shape)
 
     def _note(self, op: str, *arguments: Argument) -> None:
         kinds = (one.shape if isinstance(one, Tensor) else one.kind for one in arguments)

@@ -68,7 +68,7 @@ def check_kernels(
     reference_batch, batch = reference.prepare(spans), ops.prepare(spans)
     for call in calls:
         expected = _results(call, reference, reference_batch, kv_cache, rows)
-        stores_fp8 = kv_cache.dtype == FP8 and call.op in ("qkv_rope_store", "store_kv")
+        stores_fp8 = kv_cache.dtype == FP8 and "store" in call.op
         tolerance = _tolerance(expected[0], call.linear, stores_fp8)
         for wanted, found in zip(expected, _results(call, ops, batch, kv_cache, rows), strict=True):
             _compare(call.op, found, wanted, tolerance, rows)

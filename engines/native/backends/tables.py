@@ -10,6 +10,7 @@ from engines.native.execution.batch import Span, segment_rows
 from engines.native.lora.packing import ALIGN
 
 RANK_STEP = 16
+CONVOLVED_ROWS = 16
 COLUMNS = 4
 """Kernels load this many int32 values at once, which is 16 bytes."""
 COUNTED = {
@@ -21,6 +22,7 @@ COUNTED = {
     "decodes": 2 * COLUMNS,
     "merges": COLUMNS,
     "states": 2 * COLUMNS,
+    "convolutions": COLUMNS,
     "slots": 1,
 }
 """The kernels read how many entries these tables have. This gives the values in an entry."""
@@ -68,6 +70,8 @@ class Tables:
     """The rows whose keys are split: (row, place of the first sums, stride, partitions)."""
     states: "array[int]" = field(default_factory=_ints)
     """The sequences of a hybrid model: a tile of all their rows, then their `StateSlots`."""
+    convolutions: "array[int]" = field(default_factory=_ints)
+    """Their rows, `CONVOLVED_ROWS` at a time: (index in `states`, first of its rows, 0, 0)."""
     positions: "array[int]" = field(default_factory=_ints)
     slots: "array[int]" = field(default_factory=_ints)
     """The slot mapping: where in the KV cache each row's key and value go."""
@@ -94,8 +98,6 @@ class Tables:
         for span in spans:
             start, end = span.start, span.start + span.count
             tiles.append((len(self.positions), span.count, start, len(self.pages)))
-            if span.state:
-                self.states.extend((*tiles[-1], *astuple(span.state)))
             self.positions.extend(range(start, end))
             for index in range(start // page_size, (end - 1) // page_size + 1):
                 shift = (span.page_table[index] - index) * page_size
@@ -103,6 +105,15 @@ class Tables:
                 self.slots.extend(range(low + shift, high + shift))
             self.pages += span.page_table
         return tiles
+
+    def add_states(self, spans: list[Span], sequences: list[Tile]) -> None:
+        """The sequences with the most rows go first, since each takes its rows one by one."""
+        pairs = sorted(zip(spans, sequences, strict=True), key=lambda pair: -pair[0].count)
+        for index, (span, tile) in enumerate(pair for pair in pairs if pair[0].state):
+            assert span.state
+            self.states.extend((*tile, *astuple(span.state)))
+            for first in range(0, span.count, CONVOLVED_ROWS):
+                self.convolutions.extend((index, first, 0, 0))
 
     def flatten(self, room: dict[str, int]) -> "array[int]":
         """Join the tables, each padded to its room. The pages come last and need no padding."""

@@ -122,7 +122,7 @@ def _stacked(views: list[Tensor], width: int) -> Tensor:
 def table_rows(spec: ModelSpec) -> dict[str, int]:
     """Number the decoder's modules in the model's own order.
 
-    The fused kernels rely on q, k and v being adjacent, and gate and up, and the two head norms.
+    The fused kernels rely on the modules of a `Linear` being adjacent, and the two head norms.
     """
     modules = [name for name in spec.modules if name not in (spec.embedding, spec.head)]
     return {module: row for row, module in enumerate(modules)}

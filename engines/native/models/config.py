@@ -72,9 +72,6 @@ def read_config(config: EngineConfig) -> ModelConfig:
     if model.spec.experts and model.scheme and any(one.bits != 8 for one in model.scheme.formats):
         reason = f"experts are served in 16 bits or FP8, and not as {model.scheme.name}"
         raise UnsupportedModelError(hf.model_type, reason, "Serve it unquantised, or in FP8.")
-    if model.trace.delta_nets and config.kv_cache_dtype == "fp8":
-        reason = "a model with recurrent layers keeps its KV in --dtype"
-        raise UnsupportedModelError(hf.model_type, reason, "Leave out --kv-cache-dtype fp8.")
     return model.with_tokenizer(config.unknown_token_ids)
 
 

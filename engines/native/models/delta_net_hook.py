@@ -8,14 +8,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from engines.native.weights.delta_net import DeltaNet, DeltaNetSpec
+from engines.native.weights.delta_net import PROJECTIONS, DeltaNet, DeltaNetSpec
 
-Recur = Callable[[Tensor, Tensor, Tensor], Tensor]
-"""It takes the rows of the projections `in_proj_qkv`, `in_proj_a` and `in_proj_b`."""
+Recur = Callable[[Tensor], Tensor]
+"""It takes the rows of `PROJECTIONS`, side by side."""
 
-_PARTS = {"in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "conv1d", "norm", "out_proj"}
+_PARTS = {*PROJECTIONS, "conv1d", "norm", "out_proj"}
 
 
 def is_delta_net(module: Any) -> bool:
@@ -23,6 +24,7 @@ def is_delta_net(module: Any) -> bool:
         {name for name, _ in module.named_children()} == _PARTS
         and {name for name, _ in module.named_parameters(recurse=False)} == {"A_log", "dt_bias"}
         and getattr(module, "activation", None) == "silu"
+        and getattr(module.norm, "activation", "silu") == "silu"
         and module.conv1d.bias is None
     )
 
@@ -37,10 +39,21 @@ def delta_net_spec(module: Any) -> DeltaNetSpec:
     )
 
 
-def read_delta_net(module: Any, state_layer: int, like: Tensor) -> DeltaNet:
-    convolution = module.conv1d.weight.data[:, 0].T.to(like.dtype).contiguous()
-    decay, dt_bias = -module.A_log.data.float().exp(), module.dt_bias.data.float()
-    return DeltaNet(delta_net_spec(module), state_layer, convolution, decay, dt_bias)
+def read_delta_net(
+    module: Any, state_layer: int, device: torch.device, dtype: torch.dtype
+) -> DeltaNet:
+    def copied(parameter: Tensor, dtype: torch.dtype) -> Tensor:
+        return parameter.data.to(device, dtype, copy=True).contiguous()
+
+    return DeltaNet(
+        delta_net_spec(module),
+        state_layer,
+        convolution=copied(module.conv1d.weight[:, 0].T, dtype),
+        decay=-copied(module.A_log, torch.float32).exp(),
+        dt_bias=copied(module.dt_bias, torch.float32),
+        norm=copied(module.norm.weight, dtype),
+        eps=module.norm.variance_epsilon,
+    )
 
 
 def redirect_recurrence(module: nn.Module, recur: Recur) -> None:
@@ -48,8 +61,6 @@ def redirect_recurrence(module: nn.Module, recur: Recur) -> None:
 
 
 def _forward(module: Any, recur: Recur, hidden_states: Tensor, **_: Any) -> Tensor:
-    x, width = hidden_states, module.head_v_dim
-    mixed = recur(module.in_proj_qkv(x)[0], module.in_proj_a(x)[0], module.in_proj_b(x)[0])
-    gated = module.norm(mixed.reshape(-1, width), module.in_proj_z(x).reshape(-1, width))
-    out: Tensor = module.out_proj(gated.reshape(*x.shape[:2], -1))
+    projected = [module.get_submodule(name)(hidden_states)[0] for name in PROJECTIONS]
+    out: Tensor = module.out_proj(recur(torch.cat(projected, dim=1))[None])
     return out

@@ -81,7 +81,7 @@ def dry_run(model: nn.Module, part: str, tokens: int) -> DryRun:
             run.top_k[name] = expert_ids.shape[1]
         return torch.zeros_like(x)
 
-    def recur(name: str, spec: DeltaNetSpec, *_: Tensor) -> Tensor:
+    def recur(name: str, spec: DeltaNetSpec, _: Tensor) -> Tensor:
         run.delta_nets[name] = spec
         return torch.zeros(tokens, spec.widths[-1])
 

@@ -1,12 +1,11 @@
 """The fused decoder: merged q/k/v and gate/up matrices, with the work between GEMMs fused.
 
-A family subclasses `FusedDecoder` with its block, and is listed in `families.py`.
+A family subclasses `FusedDecoder` with its parts and its block, and is listed in `families.py`.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic
 
 import torch
 from torch import Tensor
@@ -16,32 +15,23 @@ from engines.native.execution.batch import Inputs
 from engines.native.models.config import ModelConfig
 from engines.native.models.decoder import Head
 from engines.native.models.hf_config import rope_parameters
+from engines.native.models.layer_parts import AttentionT, Layer, MlpT, SelfAttention
 from engines.native.models.loader import map_on
-from engines.native.models.quantized_linear import QuantizedLinear
-from engines.native.weights.dense import DenseWeight, LayOut
-from engines.native.weights.layers import Linear, Norm, QkvProjection, Weights
-from engines.native.weights.merged import merge
-from engines.native.weights.weight import Weight
+from engines.native.models.part_reader import PartReader
+from engines.native.weights.dense import LayOut
+from engines.native.weights.layers import Linear, Norm, Weights
 
 # `dynamic` equals `default` up to max_position_embeddings, which is as far as the engine goes.
 _ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3")
 
 
-@dataclass(frozen=True, eq=False)
-class Layer:
-    qkv: QkvProjection
-    out: Linear
-    gate_up: Linear
-    down: Linear
-    norms: dict[str, Norm]
-    """They have the names that transformers gives them in a layer, such as `input_layernorm`."""
-
-
-class FusedDecoder(ABC):
+class FusedDecoder(ABC, Generic[AttentionT, MlpT]):
     model_types: ClassVar[tuple[str, ...]]
     """For a vision checkpoint, both its own type and its text model's must be listed."""
     activations: ClassVar[tuple[str, ...]]
     activation_option: ClassVar[str] = "hidden_act"
+    partial_rope: ClassVar[bool] = False
+    """True if the family obeys `partial_rotary_factor`, and rotates only a part of each head."""
 
     def __init__(
         self,
@@ -55,40 +45,25 @@ class FusedDecoder(ABC):
         """Take the weights out of `loaded`, which is transformers' model on the CPU."""
         self.model = model
         spec, body = model.spec, model.trace.body
-        source = _Source(loaded, model, device, dtype, lay_out)
-        ropes = self._rope_tables(loaded.get_submodule(body), max_length, device)
+        reader = PartReader(loaded, model, device, dtype, lay_out)
+        self._ropes = self._rope_tables(loaded.get_submodule(body), max_length, device)
 
-        def load_layer(index: int) -> Layer:
-            prefix = f"{body}.layers.{index}."
-            norms = {
-                name.removeprefix(prefix): source.norm(name)
-                for name in model.trace.norms
-                if name.startswith(prefix)
-            }
-            qkv = QkvProjection(
-                source.linear(*(f"{prefix}self_attn.{part}_proj" for part in "qkv")),
-                norms.get("self_attn.q_norm"),
-                norms.get("self_attn.k_norm"),
-                ropes[index],
-                model.trace.attentions[index],
-            )
-            out = source.linear(f"{prefix}self_attn.o_proj")
-            gate_up = source.linear(f"{prefix}mlp.gate_proj", f"{prefix}mlp.up_proj")
-            return Layer(qkv, out, gate_up, source.linear(f"{prefix}mlp.down_proj"), norms)
+        def read_layer(index: int) -> Layer[AttentionT, MlpT]:
+            name = f"{body}.layers.{index}"
+            own_norms = [one for one in model.trace.norms if one.rpartition(".")[0] == name]
+            norms = {one.rpartition(".")[2]: reader.norm(one) for one in own_norms}
+            return Layer(*self.read_parts(reader, name, index), norms)
 
-        embedding = source.take("weight", spec.embedding)
+        embedding = reader.take("weight", spec.embedding)
         if spec.tied:
             del loaded.get_submodule(spec.head).weight
-            head = Linear(lay_out(embedding), None, (spec.head,), (spec.vocab,))
+            reader.pieces[spec.head] = Linear(lay_out(embedding), None, (spec.head,), (spec.vocab,))
         else:
-            head = source.linear(spec.head)
-        self.layers = map_on(device, load_layer, range(spec.layers))
-        final_norm = source.norm(f"{body}.norm")
+            reader.linear(spec.head)
+        self.layers = map_on(device, read_layer, range(spec.layers))
+        final_norm = reader.norm(f"{body}.norm")
         self._input_norms = [*(layer.norms["input_layernorm"] for layer in self.layers), final_norm]
-        pieces: list[Linear | Norm] = [head, final_norm]
-        for layer in self.layers:
-            pieces += [layer.qkv.linear, layer.out, layer.gate_up, layer.down]
-            pieces += layer.norms.values()
+        pieces = [reader.pieces[module] for module in spec.modules if module in reader.pieces]
         self.weights = Weights(spec, embedding, pieces, self.embed_scale())
 
     @classmethod
@@ -100,7 +75,7 @@ class FusedDecoder(ABC):
         for rope in rope_parameters(model.text):
             if rope["rope_type"] not in _ROPE_TYPES:
                 return f"rope_type={rope['rope_type']!r}"
-            if rope.get("partial_rotary_factor") not in (None, 1):
+            if not cls.partial_rope and rope.get("partial_rotary_factor") not in (None, 1):
                 return f"partial_rotary_factor={rope['partial_rotary_factor']}"
         return None
 
@@ -112,11 +87,19 @@ class FusedDecoder(ABC):
         return x
 
     @abstractmethod
+    def read_parts(self, reader: PartReader, name: str, index: int) -> tuple[AttentionT, MlpT]:
+        """Read the attention and the MLP of the layer with this name and number."""
+
+    def read_self_attention(self, reader: PartReader, name: str, index: int) -> SelfAttention:
+        attention = self.model.trace.attention_by_layer[index]
+        return reader.self_attention(f"{name}.self_attn", self._ropes[index], attention)
+
+    @abstractmethod
     def block(
         self,
         x: Tensor,
         residual: Tensor,
-        layer: Layer,
+        layer: Layer[AttentionT, MlpT],
         next_norm: Norm,
         ops: Ops[BatchT],
         batch: BatchT,
@@ -142,49 +125,10 @@ class FusedDecoder(ABC):
         tables: dict[Hashable, Tensor] = {}
         for call in dict.fromkeys(calls):
             rotary, *arguments = call
-            cos, sin = rotary(torch.empty(0), torch.arange(max_length)[None], *arguments)
+            positions = torch.arange(max_length)[None]
+            if hasattr(rotary, "mrope_section"):  # An image's tokens have three positions each.
+                positions = positions.expand(3, 1, -1)
+            cos, sin = rotary(torch.empty(0), positions, *arguments)
             half = cos.shape[2] // 2  # transformers repeats each angle for the second half.
             tables[call] = torch.cat([cos[0, :, :half], sin[0, :, :half]], dim=1).to(device)
         return [tables[call] for call in calls]
-
-
-@dataclass(frozen=True)
-class _Source:
-    """Moves tensors out of transformers' model, which then no longer holds them."""
-
-    loaded: Any
-    model: ModelConfig
-    device: torch.device
-    dtype: torch.dtype
-    lay_out: LayOut
-
-    def take(self, parameter: str, *modules: str) -> Tensor:
-        parts = []
-        for module in map(self.loaded.get_submodule, modules):
-            parts.append(getattr(module, parameter).data.to(self.device).to(self.dtype))
-            delattr(module, parameter)
-        return torch.cat(parts)  # This copies even one part, so nothing stays mapped to the file.
-
-    def linear(self, *modules: str) -> Linear:
-        specs = [self.model.spec.modules[module] for module in modules]
-        weight = self._merged(modules)
-        bias = self.take("bias", *modules) if specs[0].bias else None
-        return Linear(weight, bias, modules, tuple(spec.outputs for spec in specs))
-
-    def norm(self, module: str) -> Norm:
-        return Norm(self.take("weight", module), None, module, self.model.trace.norms[module])
-
-    def _merged(self, modules: tuple[str, ...]) -> Weight:
-        if not any(isinstance(self.loaded.get_submodule(m), QuantizedLinear) for m in modules):
-            return self.lay_out(self.take("weight", *modules))
-        parts = [self._matrix(module) for module in modules]
-        plain = [part.matrix for part in parts if isinstance(part, DenseWeight)]
-        if len(plain) == len(parts):  # They have been expanded.
-            return self.lay_out(torch.cat(plain))
-        return merge(parts)
-
-    def _matrix(self, name: str) -> Weight:
-        module = self.loaded.get_submodule(name)
-        if isinstance(module, QuantizedLinear):
-            return module.take(self.device, self.dtype)
-        return DenseWeight(self.take("weight", name))

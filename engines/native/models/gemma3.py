@@ -6,30 +6,37 @@ from torch import Tensor
 
 from engines.native.backends.interface import BatchT, Ops
 from engines.native.models.decoder import Head
-from engines.native.models.fused import FusedDecoder, Layer
+from engines.native.models.fused import FusedDecoder
+from engines.native.models.layer_parts import DenseLayer, Mlp, SelfAttention
+from engines.native.models.part_reader import PartReader
 from engines.native.weights.layers import Norm
 
 
-class Gemma3(FusedDecoder):
+class Gemma3(FusedDecoder[SelfAttention, Mlp]):
     model_types = ("gemma3", "gemma3_text")
     activations = ("gelu_pytorch_tanh",)
     activation_option = "hidden_activation"
+
+    def read_parts(self, reader: PartReader, name: str, index: int) -> tuple[SelfAttention, Mlp]:
+        return self.read_self_attention(reader, name, index), reader.mlp(f"{name}.mlp")
 
     def block(
         self,
         x: Tensor,
         residual: Tensor,
-        layer: Layer,
+        layer: DenseLayer,
         next_norm: Norm,
         ops: Ops[BatchT],
         batch: BatchT,
     ) -> Tensor:
-        norms = layer.norms
-        x = ops.attend(ops.qkv_rope_store(x, layer.qkv, batch), layer.qkv.attention, batch)
-        x = ops.norm(ops.linear(x, layer.out, batch), norms["post_attention_layernorm"], batch)
+        qkv, norms = layer.attention.qkv, layer.norms
+        x = ops.attend(ops.qkv_rope_store(x, qkv, batch), qkv.attention, batch)
+        x = ops.linear(x, layer.attention.out, batch)
+        x = ops.norm(x, norms["post_attention_layernorm"], batch)
         x = ops.add_rms_norm(x, residual, norms["pre_feedforward_layernorm"], batch)
-        x = ops.gate_up_gelu(x, layer.gate_up, batch)
-        x = ops.norm(ops.linear(x, layer.down, batch), norms["post_feedforward_layernorm"], batch)
+        x = ops.gate_up_gelu(x, layer.mlp.gate_up, batch)
+        x = ops.linear(x, layer.mlp.down, batch)
+        x = ops.norm(x, norms["post_feedforward_layernorm"], batch)
         return ops.add_rms_norm(x, residual, next_norm, batch)
 
     def logits(self, hidden: Tensor, head: Head) -> Tensor:

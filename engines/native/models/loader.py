@@ -64,7 +64,8 @@ def open_tensors(folder: Path) -> dict[str, Tensor]:
 
 def stored_dtype(tensors: dict[str, Tensor]) -> torch.dtype | None:
     """Return the dtype that all the unquantised weights have, if they have the same one."""
-    dtypes = {tensor.dtype for name, tensor in tensors.items() if name.endswith("weight")}
+    endings = "weight", "A_log", "dt_bias"
+    dtypes = {tensor.dtype for name, tensor in tensors.items() if name.endswith(endings)}
     dtypes.intersection_update(FLOATS)
     return dtypes.pop() if len(dtypes) == 1 else None
 

@@ -14,10 +14,12 @@ import torch
 from torch import Tensor
 
 from adapters.spec import DOWN, GATE, GATE_UP, PROJECTION_NAMES, UP, ModelSpec, layer_of
+from engines.native.models.config import ModelConfig
 from engines.native.models.errors import UnsupportedModelError
 from engines.native.quantization.scheme import Format, Scheme
 from engines.native.quantization.stored import FLOATS, StoredModule
 from engines.native.weights.dense import DenseWeight
+from engines.native.weights.experts import Experts
 from engines.native.weights.merged import SplitWeight, merge
 from engines.native.weights.weight import Weight
 from engines.protocol import StartupError
@@ -79,6 +81,14 @@ class StoredExperts:
 def stored_experts(module: Any) -> StoredExperts:
     stored: StoredExperts = getattr(module, _ATTRIBUTE)
     return stored
+
+
+def read_experts(
+    loaded: Any, model: ModelConfig, name: str, device: torch.device, dtype: torch.dtype
+) -> Experts:
+    weights = stored_experts(loaded.get_submodule(name)).read(device, dtype)
+    sizes, activation = model.spec.experts[name], model.trace.activations[name]
+    return Experts(name, sizes, activation, weights[GATE_UP], weights[DOWN])
 
 
 class ExpertPlaceholders:

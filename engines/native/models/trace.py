@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from adapters.spec import DOWN, GATE, UP, ModelSpec, ModuleSpec
+from adapters.spec import DOWN, GATE, UP, ModelSpec, ModuleSpec, layer_of
 from engines.native.models.attention_hook import MaskRule
 from engines.native.models.delta_net_hook import is_delta_net
 from engines.native.models.dry_run import AttentionCall, DryRun, dry_run, make_hollow
@@ -51,6 +51,13 @@ class Trace:
     """A token goes to at most this many experts of a layer."""
     delta_nets: dict[str, DeltaNetSpec]
     """These modules keep recurrent state instead of KV."""
+
+    @property
+    def attention_by_layer(self) -> dict[int, Attention]:
+        """This holds for a model whose other layers each call attention once."""
+        recurrent = {layer_of(name) for name in self.delta_nets}
+        layers = (layer for layer in range(self.spec.layers) if layer not in recurrent)
+        return dict(zip(layers, self.attentions, strict=False))
 
 
 class _UnsupportedError(Exception):

@@ -14,7 +14,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from adapters.spec import DOWN, GATE_UP
 from engines.native.backends.interface import BatchT, Ops
 from engines.native.execution.batch import Inputs
 from engines.native.models.attention_hook import redirect_attention
@@ -35,7 +34,7 @@ from engines.native.models.replacements import (
     RopeTable,
 )
 from engines.native.models.router import redirect_projection
-from engines.native.models.stored_experts import stored_experts
+from engines.native.models.stored_experts import read_experts
 from engines.native.weights.delta_net import DeltaNet
 from engines.native.weights.dense import DenseWeight, LayOut
 from engines.native.weights.experts import Experts
@@ -57,13 +56,8 @@ def move_to_device(loaded: Any, model: ModelConfig, device: torch.device) -> lis
     dtype = loaded.get_input_embeddings().weight.dtype
     quantized = [module for module in loaded.modules() if isinstance(module, QuantizedLinear)]
     map_on(device, lambda module: module.load(device, dtype), quantized)
-
-    def read_experts(name: str) -> Experts:
-        weights = stored_experts(loaded.get_submodule(name)).read(device, dtype)
-        sizes, activation = model.spec.experts[name], model.trace.activations[name]
-        return Experts(name, sizes, activation, weights[GATE_UP], weights[DOWN])
-
-    return map_on(device, read_experts, model.spec.experts)
+    read = partial(read_experts, loaded, model, device=device, dtype=dtype)
+    return map_on(device, read, model.spec.experts)
 
 
 class TransformersDecoder:
@@ -103,7 +97,7 @@ class TransformersDecoder:
             redirect_experts(loaded.get_submodule(one.module), partial(self._run_experts, one))
         for state_layer, name in enumerate(trace.delta_nets):
             module = loaded.get_submodule(name)
-            delta_net = read_delta_net(module, state_layer, like)
+            delta_net = read_delta_net(module, state_layer, like.device, like.dtype)
             redirect_recurrence(module, partial(self._recur, delta_net))
 
         # The model is cut in two. `forward` runs the body alone. `logits` runs the whole model, in
@@ -167,8 +161,8 @@ class TransformersDecoder:
     ) -> Tensor:
         return self._context.ops.moe(x, expert_ids, routing, experts, self._context.batch)
 
-    def _recur(self, layer: DeltaNet, qkv: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        return self._context.ops.gated_delta(qkv, a, b, layer, self._context.batch)
+    def _recur(self, layer: DeltaNet, projected: Tensor) -> Tensor:
+        return self._context.ops.gated_delta(projected, layer, self._context.batch)
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, _: Any, **options: Any) -> Tensor:
         """Paged attention, in place of transformers' own."""

@@ -25,14 +25,17 @@ def take_attention_scales(tensors: dict[str, Tensor], spec: ModelSpec) -> dict[s
 
 
 def read_kv_scales(
-    scales: dict[str, Tensor], spec: ModelSpec, attentions: list[Attention]
+    scales: dict[str, Tensor], spec: ModelSpec, attentions: dict[int, Attention]
 ) -> dict[int, tuple[float, float]]:
-    """Return the scales of the keys and the values, by layer of the KV cache."""
+    """Return the scales of the keys and the values, by layer of the KV cache.
+
+    `attentions` is keyed by the layer of the model.
+    """
     towers = {tower.rpartition(".")[2] for tower in spec.towers}
     keys_and_values: dict[int, dict[str, float]] = defaultdict(dict)
     for name, tensor in scales.items():
         layer = layer_of(name)
-        if layer is None or layer >= spec.layers or towers.intersection(name.split(".")):
+        if layer is None or layer not in attentions or towers.intersection(name.split(".")):
             continue
         for kind, pattern in (("k_scale", _KEYS), ("v_scale", _VALUES)):
             if pattern.search(name):

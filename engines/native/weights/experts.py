@@ -39,3 +39,21 @@ class Experts:
             return self.down.dequantize(slice(expert * outputs, (expert + 1) * outputs))
         start = (2 * expert + (projection == UP)) * outputs
         return self.gate_up.dequantize(slice(start, start + outputs))
+
+
+@dataclass(frozen=True, eq=False)
+class TopKExperts:
+    """A row goes to the experts with the highest logits. Of equal logits, the first one wins."""
+
+    experts: Experts
+    top_k: int
+    renormalize: bool
+    """If this is true, the softmax that weighs the experts is over the chosen ones alone."""
+
+    @property
+    def modules(self) -> tuple[str, ...]:
+        return self.experts.modules
+
+    @property
+    def kind(self) -> Hashable:
+        return self.experts.kind, self.top_k, self.renormalize

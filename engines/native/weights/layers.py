@@ -110,7 +110,11 @@ class QkvProjection:
     linear: Linear
     q_norm: Norm | None
     k_norm: Norm | None
-    rope: Tensor  # float32 [positions, head_dim]: the cosines, then the sines
+    rope: Tensor
+    """It is float32 [positions, rotated]: the cosines, then the sines.
+
+    Only the first `rotated` values of a head are rotated, which in most families is all of them.
+    """
     attention: Attention
 
     @property
@@ -120,7 +124,8 @@ class QkvProjection:
 
     @property
     def kind(self) -> Hashable:
-        return self.linear.kind, self.q_norm and self.q_norm.kind, self.attention.kind
+        norm = self.q_norm and self.q_norm.kind
+        return self.linear.kind, norm, self.rope.shape[1], self.attention.kind
 
 
 class Weights:

@@ -12,7 +12,7 @@ from engines.native.backends.cuda.attention_plan import AttentionPlan
 from engines.native.backends.cuda.kernels.attention import TRAILER
 from engines.native.backends.cuda.kernels.lora import MAX_MODULES
 from engines.native.backends.cuda.tuning import DECODE_ROWS, Tuning, padded_head_dim, tile_positions
-from engines.native.backends.tables import COLUMNS, COUNTED, RANK_STEP, Tables
+from engines.native.backends.tables import COLUMNS, CONVOLVED_ROWS, COUNTED, RANK_STEP, Tables
 from engines.native.execution.batch import Span
 from engines.native.execution.kv_cache import KVCache
 from engines.native.execution.transfer import staged
@@ -109,7 +109,10 @@ class Buckets:
         lora = any(span.adapter for span in spans)
         batch, tables = self._batches[rows, lora], Tables()
         tables.add_adapters(spans, batch.tuning.tile_rows)
-        batch.attention_plan.fill(tables, tables.add_sequences(spans, self._kv_cache.page_size))
+        sequences = tables.add_sequences(spans, self._kv_cache.page_size)
+        batch.attention_plan.fill(tables, sequences)
+        if self._kv_cache.recurrent:
+            tables.add_states(spans, sequences)
         if len(tables.items) > len(batch.tables["items"]):
             batch = self._build(rows, lora, len(tables.items) // COLUMNS, {})
         flat = tables.flatten({name: len(view) for name, view in batch.tables.items()})
@@ -134,6 +137,7 @@ class Buckets:
         if plan.prefill_positions:
             prefill_tiles, decode_tiles = sequences + rows // plan.prefill_positions, sequences
         items = tiles + spare_items if lora else 0
+        with_state = sequences if self._kv_cache.recurrent else 0
         # Every table starts on 16 bytes, as the kernels assume.
         per_row = COLUMNS * cdiv(rows, COLUMNS)
         room = {
@@ -145,7 +149,8 @@ class Buckets:
             "widened_pages": COLUMNS * cdiv(plan.widened_pages, COLUMNS),
             "decodes": COUNTED["decodes"] * (decode_tiles + plan.places),
             "merges": COLUMNS * min(rows, plan.places),
-            "states": COUNTED["states"] * sequences if self._kv_cache.recurrent else 0,
+            "states": COUNTED["states"] * with_state,
+            "convolutions": with_state and COLUMNS * min(rows, with_state + rows // CONVOLVED_ROWS),
             "positions": per_row,
             "slots": per_row,
             "extras": per_row,

@@ -9,27 +9,42 @@ from engines.native.backends.cuda.kernels import delta_net as kernels
 from engines.native.execution.state_cache import StateCache
 from engines.native.weights.delta_net import DeltaNet
 
-_CHANNELS = 256
-_VALUES = 32
-_ROWS_OF_A_PROGRAM = 256
-"""In a large bucket, one sequence's convolution is shared out in parts of about this many rows."""
+_OWN_ROWS = 2
+_PIECE = 32
+"""Eight threads load this many float32 values together."""
+_WARPS = 4
+_SEQUENCES = 64
+"""`recur` has programs for at most this many sequences, since even an idle one takes time."""
+_NORMED_HEADS = 8
 
 
-def gated_delta(
-    qkv: Tensor, a: Tensor, b: Tensor, layer: DeltaNet, cache: StateCache, batch: CudaBatch
-) -> Tensor:
-    spec, (rows, channels) = layer.spec, qkv.shape
-    table, sequences = (batch.tables["states"], batch.count_of("states")), batch.room_of("states")
-    mixed = torch.empty_like(qkv, memory_format=torch.contiguous_format)
-    kernels.convolve[cdiv(channels, _CHANNELS), sequences, cdiv(rows, _ROWS_OF_A_PROGRAM)](
-        mixed, qkv.contiguous(), layer.convolution, cache.histories[layer.state_layer], *table,
-        CHANNELS=channels, TAPS=spec.taps, ROWS=next_power_of_2(spec.taps), BLOCK=_CHANNELS,
+def gated_delta(projected: Tensor, layer: DeltaNet, cache: StateCache, batch: CudaBatch) -> Tensor:
+    spec, rows, launch = layer.spec, len(projected), batch.tuning.launch
+    projected, sequences = projected.contiguous(), batch.tables["states"]
+    sizes = spec.key_heads, spec.value_heads, spec.key_dim, spec.value_dim
+    channels, values = sum(spec.widths), spec.widths[-1]
+
+    mixed = projected.new_empty(rows, channels, dtype=torch.float32)
+    gates = mixed.new_empty(rows, spec.value_heads, 2)
+    kernels.convolve[2 * spec.key_heads + spec.value_heads, batch.room_of("convolutions")](
+        mixed, gates, projected, layer.convolution, layer.decay, layer.dt_bias,
+        cache.histories[layer.state_layer], sequences,
+        batch.tables["convolutions"], batch.count_of("convolutions"), *sizes, spec.taps,
+        ROWS=next_power_of_2(spec.taps), BLOCK=next_power_of_2(max(spec.key_dim, spec.value_dim)),
+        num_warps=2, **launch,
     )  # fmt: skip
-    out = qkv.new_empty(rows, spec.value_heads * spec.value_dim)
-    kernels.recur[cdiv(spec.value_dim, _VALUES), spec.value_heads, sequences](
-        out, mixed, a.contiguous(), b.contiguous(), layer.decay, layer.dt_bias,
-        cache.states[layer.state_layer], *table, spec.key_dim**-0.5,
-        KEY_HEADS=spec.key_heads, VALUE_HEADS=spec.value_heads, KEY_DIM=spec.key_dim,
-        VALUE_DIM=spec.value_dim, KEYS=next_power_of_2(spec.key_dim), VALUES=_VALUES,
+
+    out, lines = projected.new_empty(rows, values), _WARPS * 4
+    blocks = cdiv(spec.value_dim, _OWN_ROWS * lines)
+    kernels.recur[blocks, spec.value_heads, min(batch.room_of("states"), _SEQUENCES)](
+        out, mixed, gates, cache.states[layer.state_layer], sequences, batch.count_of("states"),
+        spec.key_dim**-0.5, *sizes, _OWN_ROWS, next_power_of_2(cdiv(spec.key_dim, _PIECE)),
+        lines, _PIECE, num_warps=_WARPS, **launch | {"enable_fp_fusion": True},
+    )  # fmt: skip
+
+    kernels.gated_norm[rows, cdiv(spec.value_heads, _NORMED_HEADS)](
+        out, projected[:, channels:], layer.norm, batch.count_of("slots"), layer.eps,
+        projected.shape[1], spec.value_heads, spec.value_dim, _NORMED_HEADS,
+        next_power_of_2(spec.value_dim), **launch,
     )  # fmt: skip
     return out

@@ -5,6 +5,7 @@ from array import array
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from engines.native.backends.backend import TURNED_OFF
@@ -16,6 +17,7 @@ from engines.native.backends.selfcheck import TRIAL_PAGES, fill_at_random
 from engines.native.execution.batch import Span
 from engines.native.execution.kv_cache import KVCache
 from engines.native.lora.packing import PlacedAdapter
+from engines.native.scheduling.state_slots import NO_SLOT, StateSlots
 from engines.native.weights.layers import Weights
 from engines.native.weights.merged import parts_of
 from engines.protocol import EngineConfig
@@ -78,7 +80,23 @@ def broken_because(
 def _last_chunk(call: OpCall, ops: CudaOps, spans: list[Span]) -> Tensor:
     """Run the call on the last rows of its activations. Return all that the last span becomes."""
     rows = sum(span.count for span in spans)
+    if call.delta_net:
+        spans = _with_state(call, ops, spans)
     arguments = call.with_activations(lambda activations: activations[-rows:].clone())
     results = [*arguments, getattr(ops, call.op)(*arguments, ops.prepare(spans))]
     tensors = [one[-spans[-1].count :].flatten(1) for one in results if isinstance(one, Tensor)]
     return torch.cat(tensors, dim=1)
+
+
+def _with_state(call: OpCall, ops: CudaOps, spans: list[Span]) -> list[Span]:
+    """Give the spans their slots. The last one's has the state after all the earlier rows."""
+    *others, last = spans
+    earlier = call.with_activations(lambda activations: activations[: -last.count])
+    projected, source = earlier[0], NO_SLOT
+    assert isinstance(projected, Tensor)
+    if len(projected):
+        before = Span(0, len(projected), last.page_table, None, state=StateSlots(NO_SLOT, 0))
+        getattr(ops, call.op)(*earlier, ops.prepare([before]))
+        source = 0
+    others = [replace(span, state=StateSlots(NO_SLOT, 1)) for span in others]
+    return [*others, replace(last, state=StateSlots(source, 0))]

@@ -7,11 +7,12 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from engines.native.backends.cuda.buckets import CudaBatch
-from engines.native.backends.cuda.kernels import fused
+from engines.native.backends.cuda.kernels import glu
 from engines.native.backends.cuda.kernels import moe as kernels
+from engines.native.backends.cuda.tuning import Tuning
 from engines.native.weights.dense import DenseWeight
-from engines.native.weights.experts import Experts
-from engines.native.weights.fp8 import BlockFp8Weight, ScaledFp8
+from engines.native.weights.experts import Experts, TopKExperts
+from engines.native.weights.fp8 import BLOCK, BlockFp8Weight, ScaledFp8
 from engines.native.weights.weight import Weight
 
 _STEP = 1024
@@ -50,18 +51,19 @@ class CudaMoe:
     ) -> Tensor:
         sizes, (rows, top_k) = experts.sizes, expert_ids.shape
         gate, up, down = experts.modules
-        pairs = _route(expert_ids.contiguous(), sizes.count, batch)
+        pairs = _group(expert_ids.contiguous(), sizes.count, batch)
         gate_up = self._project(x.contiguous(), experts.gate_up, (gate, up), pairs, batch)
         inner = x.new_empty(rows * top_k, sizes.width)
-        fused.glu[len(inner), cdiv(sizes.width, _STEP)](
+        glu.glu[len(inner), cdiv(sizes.width, _STEP)](
             inner, gate_up, None, None, None, WIDTH=sizes.width, BLOCK=_STEP,
-            GELU=experts.activation == "gelu", USE_PDL=False,
+            GELU=experts.activation == "gelu", **batch.tuning.launch,
         )  # fmt: skip
         results = self._project(inner, experts.down, (down,), pairs, batch)
         out = x.new_empty(rows, sizes.hidden)
         kernels.weighted_sum[rows, cdiv(sizes.hidden, _STEP)](
-            out, results, routing.contiguous(), batch.count_of("slots"), top_k, sizes.hidden, _STEP
-        )
+            out, results, routing.contiguous(), batch.count_of("slots"), sizes.hidden, top_k,
+            _STEP, **batch.tuning.launch,
+        )  # fmt: skip
         return out
 
     def _project(
@@ -70,7 +72,11 @@ class CudaMoe:
         """Return a row for each pair. `x` has a row for each row of the batch, or for each pair."""
         count, experts = len(pairs.order), len(pairs.starts) - 1
         outputs, pairs_in_a_row = weight.outputs // experts, count // len(x)
-        tile, out = _choose_tile(count, experts, x), x.new_empty(count, outputs)
+        by_block = isinstance(weight, BlockFp8Weight)
+        tile, out = (
+            _choose_tile(count, experts, x, by_block, batch.tuning),
+            x.new_empty(count, outputs),
+        )
         if isinstance(weight, ScaledFp8):
             matrix, scales = weight.values.view(torch.uint8), weight.scales
         else:
@@ -81,8 +87,8 @@ class CudaMoe:
         kernels.grouped_gemm[cdiv(outputs, tile.outputs), tiles](
             out, x, matrix, scales, pairs.order, pairs.starts, experts, pairs_in_a_row,
             outputs, weight.inputs, EXPERTS=next_power_of_2(experts), ROWS=tile.rows,
-            OUTPUTS=tile.outputs, STEP=tile.step, BLOCK_SCALES=isinstance(weight, BlockFp8Weight),
-            num_stages=tile.stages, num_warps=tile.warps,
+            COLUMNS=tile.outputs, STEP=tile.step, BLOCK_SCALES=by_block,
+            num_stages=tile.stages, num_warps=tile.warps, **batch.tuning.launch,
         )  # fmt: skip
         if batch.lora:
             windows = cdiv(count, kernels.WINDOW.value)
@@ -91,30 +97,45 @@ class CudaMoe:
                 out, x, self._arena, pairs.order, pairs.expert_ids, pairs.adapters,
                 batch.count_of("slots"), self._rows[modules[0]], pairs.expert_ids.shape[1],
                 pairs_in_a_row, outputs // len(modules), weight.inputs,
-                STEP=32 if x.dtype == torch.float32 else 256,
+                STEP=32 if x.dtype == torch.float32 else 256, **batch.tuning.launch,
             )  # fmt: skip
         return out
 
 
-def _route(expert_ids: Tensor, experts: int, batch: CudaBatch) -> _Routing:
+def route(logits: Tensor, routed: TopKExperts, batch: CudaBatch) -> tuple[Tensor, Tensor]:
+    """Return each row's experts and their weights."""
+    (rows, experts), top_k = logits.shape, routed.top_k
+    expert_ids = logits.new_empty(rows, top_k, dtype=torch.int32)
+    routing = logits.new_empty(rows, top_k, dtype=torch.float32)
+    kernels.choose_experts[rows,](
+        expert_ids, routing, logits, experts, top_k, next_power_of_2(experts),
+        next_power_of_2(top_k), routed.renormalize, num_warps=1, **batch.tuning.launch,
+    )  # fmt: skip
+    return expert_ids, routing
+
+
+def _group(expert_ids: Tensor, experts: int, batch: CudaBatch) -> _Routing:
     rows, top_k = expert_ids.shape
     order, starts, adapters = (
         expert_ids.new_empty(size, dtype=torch.int32) for size in (rows * top_k, experts + 1, rows)
     )
+    warps = 4 if len(order) <= _STEP else 16
     kernels.group_by_expert[experts,](
-        order, starts, expert_ids, batch.count_of("slots"), top_k, _STEP
-    )
+        order, starts, expert_ids, batch.count_of("slots"), top_k, STEP=_STEP * warps // 4,
+        num_warps=warps, **batch.tuning.launch,
+    )  # fmt: skip
     if batch.lora:
         kernels.adapters_of_rows[batch.programs(),](
-            adapters, batch.tables["tiles"], batch.count_of("tiles"), batch.tuning.tile_rows
-        )
+            adapters, batch.tables["tiles"], batch.count_of("tiles"), batch.tuning.tile_rows,
+            **batch.tuning.launch,
+        )  # fmt: skip
     return _Routing(expert_ids, order, starts, adapters)
 
 
-def _choose_tile(pairs: int, experts: int, x: Tensor) -> _Tile:
-    """A step never spans two blocks of FP8 scales."""
+def _choose_tile(pairs: int, experts: int, x: Tensor, by_block: bool, tuning: Tuning) -> _Tile:
+    """With blocks of FP8 scales the step sets the order of sums, so all batches have the same."""
     if x.dtype == torch.float32:
         return _Tile(16, 32, 32, stages=1)
     if pairs <= 16 * experts:
         return _Tile(16, 64, 128, stages=3)
-    return _Tile(64, 128, 64, stages=3)
+    return _Tile(64, 128, BLOCK if by_block else 64, stages=3)

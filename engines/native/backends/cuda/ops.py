@@ -18,14 +18,14 @@ from engines.native.backends.cuda.buckets import Buckets, CudaBatch
 from engines.native.backends.cuda.delta_net import gated_delta
 from engines.native.backends.cuda.gemms.dispatch import Gemms
 from engines.native.backends.cuda.gemms.product import Product
-from engines.native.backends.cuda.kernels import fused, lora
+from engines.native.backends.cuda.kernels import glu, lora, rope
 from engines.native.backends.cuda.kernels.norm import add_norm
-from engines.native.backends.cuda.moe import CudaMoe
+from engines.native.backends.cuda.moe import CudaMoe, route
 from engines.native.execution.batch import Span
 from engines.native.execution.kv_cache import KVCache
 from engines.native.lora.packing import table_rows
 from engines.native.weights.delta_net import DeltaNet
-from engines.native.weights.experts import Experts
+from engines.native.weights.experts import Experts, TopKExperts
 from engines.native.weights.layers import Attention, Linear, Norm, QkvProjection, Weights
 
 ResultT = TypeVar("ResultT")
@@ -67,17 +67,23 @@ class CudaOps:
         return self._add_norm(residual, norm, batch, self._gemm(x, linear, batch, residual), linear)
 
     def qkv_rope_store(self, x: Tensor, qkv: QkvProjection, batch: CudaBatch) -> Tensor:
+        return self.gated_qkv_rope_store(x, None, qkv, batch)
+
+    def gated_qkv_rope_store(
+        self, x: Tensor, gates: Tensor | None, qkv: QkvProjection, batch: CudaBatch
+    ) -> Tensor:
         spec, tables, q_norm = qkv.attention.spec, batch.tables, qkv.q_norm
         cache = self._kv_cache.layers[qkv.attention.kv_layer]
         gemm_out = self._gemm(x, qkv.linear, batch)
         queries = x.new_empty(len(x), spec.heads * spec.head_dim)
         norms = [norm.weight if norm else None for norm in (q_norm, qkv.k_norm)]
-        fused.rotate_and_store[spec.heads + 2 * spec.kv_heads, batch.programs()](
-            queries, cache, *gemm_out, qkv.rope, tables["positions"], tables["slots"],
+        heads = qkv.linear.widths[0] // spec.head_dim
+        rope.rotate_and_store[heads + 2 * spec.kv_heads, batch.programs()](
+            queries, gates, cache, *gemm_out, qkv.rope, tables["positions"], tables["slots"],
             *norms, *self._tiles(batch), self._rows[qkv.linear.modules[0]],
             self._rows[q_norm.module] if q_norm else 0, cache.shape[2],
             q_norm.spec.eps if q_norm else 0.0, *self._attention.gains(qkv.attention),
-            HEADS=spec.heads, KV_HEADS=spec.kv_heads, DIM=spec.head_dim,
+            HEADS=heads, KV_HEADS=spec.kv_heads, DIM=spec.head_dim, ROTATED=qkv.rope.shape[1],
             BLOCK=max(16, next_power_of_2(spec.head_dim // 2)), ROWS=batch.tuning.tile_rows,
             OFFSET=q_norm.spec.offset if q_norm else 0.0,
             LORA=batch.lora, num_stages=1, num_warps=batch.tuning.rope_warps, **batch.tuning.launch,
@@ -106,11 +112,19 @@ class CudaOps:
     ) -> Tensor:
         return self._moe(x, expert_ids, routing, experts, batch)
 
-    def gated_delta(
-        self, qkv: Tensor, a: Tensor, b: Tensor, layer: DeltaNet, batch: CudaBatch
-    ) -> Tensor:
+    def top_k_moe(self, x: Tensor, logits: Tensor, routed: TopKExperts, batch: CudaBatch) -> Tensor:
+        return self._moe(x, *route(logits, routed, batch), routed.experts, batch)
+
+    def gated_delta(self, projected: Tensor, layer: DeltaNet, batch: CudaBatch) -> Tensor:
         assert self._kv_cache.recurrent
-        return gated_delta(qkv, a, b, layer, self._kv_cache.recurrent, batch)
+        return gated_delta(projected, layer, self._kv_cache.recurrent, batch)
+
+    def sigmoid_gate(self, x: Tensor, gates: Tensor, batch: CudaBatch) -> Tensor:
+        out, (rows, width) = torch.empty_like(x), x.shape
+        glu.sigmoid_gate[rows, cdiv(width, _GATE_BLOCK)](
+            out, x, gates, width, gates.shape[1], _GATE_BLOCK, **batch.tuning.launch
+        )
+        return out
 
     def gate_up_silu(self, x: Tensor, linear: Linear, batch: CudaBatch) -> Tensor:
         return self._gate_up(x, linear, batch, gelu=False)
@@ -122,12 +136,12 @@ class CudaOps:
         gemm_out, width, tuning = self._gemm(x, linear, batch), linear.widths[0], batch.tuning
         out = x.new_empty(len(x), width)
         if not batch.lora:
-            fused.glu[len(x), cdiv(width, _GATE_BLOCK)](
+            glu.glu[len(x), cdiv(width, _GATE_BLOCK)](
                 out, *gemm_out, WIDTH=width, BLOCK=_GATE_BLOCK, GELU=gelu, **tuning.launch
             )
             return out
         runs = cdiv(width, tuning.gate_columns * tuning.gate_blocks)
-        fused.adapted_glu[runs, batch.programs()](
+        glu.adapted_glu[runs, batch.programs()](
             out, *gemm_out, *self._tiles(batch), self._rows[linear.modules[0]], tuning.gate_blocks,
             WIDTH=width, COLUMNS=tuning.gate_columns, ROWS=tuning.tile_rows,
             STAGES=tuning.gate_stages, GELU=gelu, num_warps=tuning.gate_warps, **tuning.launch,
@@ -172,11 +186,12 @@ class CudaOps:
         )  # fmt: skip
 
     def _expand(self, out: Tensor, linear: Linear, batch: CudaBatch, rescale: bool) -> None:
-        (module,), (width,), tuning = linear.modules, linear.widths, batch.tuning
-        lora.expand[cdiv(width, 2 * tuning.expand_columns), batch.programs()](
-            out, *self._tiles(batch), self._rows[module],
-            WIDTH=width, COLUMNS=tuning.expand_columns, ROWS=tuning.tile_rows, RESCALE=rescale,
-            num_stages=1, **batch.tuning.launch,
+        tuning = batch.tuning
+        pairs = sum(cdiv(width, 2 * tuning.expand_columns) for width in linear.widths)
+        lora.expand[pairs, batch.programs()](
+            out, *self._tiles(batch), self._rows[linear.modules[0]],
+            WIDTHS=linear.widths, STRIDE=sum(linear.widths), COLUMNS=tuning.expand_columns,
+            ROWS=tuning.tile_rows, RESCALE=rescale, num_stages=1, **tuning.launch,
         )  # fmt: skip
 
     def _add_norm(

@@ -1,27 +1,31 @@
 """Gated DeltaNet in plain PyTorch, one sequence and one token at a time."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from engines.native.backends.reference.invariant import glu, sigmoid_gated
 from engines.native.execution.batch import Span
 from engines.native.execution.state_cache import StateCache
 from engines.native.scheduling.state_slots import NO_SLOT, StateSlots
 from engines.native.weights.delta_net import NORM_EPS, DeltaNet
 
 
-def gated_delta(
-    qkv: Tensor, a: Tensor, b: Tensor, layer: DeltaNet, cache: StateCache, spans: list[Span]
-) -> Tensor:
-    decays = torch.exp(layer.decay * F.softplus(a.float() + layer.dt_bias))
-    rates, results, row = b.float().sigmoid(), [], 0
+def gated_delta(projected: Tensor, layer: DeltaNet, cache: StateCache, spans: list[Span]) -> Tensor:
+    qkv, z, b, a = projected.split(layer.spec.projection_widths, dim=1)
+    steps = a.float() + layer.dt_bias
+    # PyTorch's own softplus rounds differently in the tail of a vector.
+    softplus = steps.clamp(min=0) + torch.log(1 + torch.exp(-steps.abs()))
+    decays, rates = torch.exp(layer.decay * softplus), sigmoid_gated(1.0, b)
+    results, row = [], 0
     for span in spans:
         assert span.state
         rows, row = slice(row, row + span.count), row + span.count
         mixed = _convolve(qkv[rows], layer, cache.histories[layer.state_layer], span.state)
         states = cache.states[layer.state_layer]
         results += _recur(mixed, decays[rows], rates[rows], layer, states, span.state)
-    return torch.stack(results).flatten(1).to(qkv.dtype)
+    heads = torch.stack(results).squeeze(3)
+    normed = torch.rms_norm(heads, layer.norm.shape, layer.norm.float(), layer.eps)
+    return glu(z, normed.flatten(1), "silu")
 
 
 def _initial(cache: Tensor, slots: StateSlots) -> Tensor:
@@ -36,7 +40,7 @@ def _convolve(x: Tensor, layer: DeltaNet, histories: Tensor, slots: StateSlots) 
     total = torch.zeros_like(x, dtype=torch.float32)
     for tap, weights in enumerate(layer.convolution):
         total += inputs[tap : tap + len(x)].float() * weights
-    return F.silu(total).to(x.dtype)
+    return sigmoid_gated(total, total)
 
 
 def _recur(
@@ -50,7 +54,7 @@ def _recur(
         x = x * torch.rsqrt(x.square().sum(dim=2, keepdim=True) + NORM_EPS)
         return x.repeat_interleave(spec.value_heads // spec.key_heads, dim=1)
 
-    queries, keys, values = mixed.float().split(spec.widths, dim=1)
+    queries, keys, values = mixed.split(spec.widths, dim=1)
     queries, keys = unit_heads(queries) * spec.key_dim**-0.5, unit_heads(keys)
     values = values.reshape(len(values), spec.value_heads, spec.value_dim, 1)
     state, results = _initial(states, slots), []

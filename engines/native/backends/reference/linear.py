@@ -9,6 +9,7 @@ from torch import Tensor
 
 from adapters.tokens import MAX_ADDED_TOKENS
 from engines.native.backends.reference.gathered import FEW_ROWS, gathered_delta
+from engines.native.backends.reference.invariant import by_blocks
 from engines.native.execution.batch import Segment
 from engines.native.lora.packing import Update
 from engines.native.lora.token_rows import ADDED_HEAD
@@ -160,7 +161,4 @@ class ReferenceLinear:
             y += self._by_blocks(lambda rows: rows @ b, shrunk)
 
     def _by_blocks(self, multiply: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        if self._block is None:
-            return multiply(x)
-        padded = F.pad(x, (0, 0, 0, -len(x) % self._block)).contiguous()
-        return torch.cat([multiply(rows) for rows in padded.split(self._block)])[: len(x)]
+        return by_blocks(multiply, x, self._block)

@@ -1,6 +1,5 @@
 """The ops in plain PyTorch."""
 
-import math
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,12 +9,13 @@ from torch import Tensor
 
 from engines.native.backends.reference.attention import PagedAttention, slots_of
 from engines.native.backends.reference.delta_net import gated_delta
+from engines.native.backends.reference.invariant import glu, sigmoid_gated
 from engines.native.backends.reference.linear import ReferenceLinear, SegmentRun
-from engines.native.backends.reference.moe import moe
+from engines.native.backends.reference.moe import moe, route
 from engines.native.execution.batch import Segment, Span, segment_rows
 from engines.native.execution.kv_cache import KVCache, indexable
 from engines.native.weights.delta_net import DeltaNet
-from engines.native.weights.experts import Experts
+from engines.native.weights.experts import Experts, TopKExperts
 from engines.native.weights.layers import Attention, Linear, Norm, QkvProjection
 
 BLOCK = 16
@@ -80,8 +80,19 @@ class ReferenceOps:
         return self.add_rms_norm(self.linear(x, linear, batch), residual, norm, batch)
 
     def qkv_rope_store(self, x: Tensor, qkv: QkvProjection, batch: ReferenceBatch) -> Tensor:
-        spec = qkv.attention.spec
-        heads = self.linear(x, qkv.linear, batch).view(len(x), -1, spec.head_dim)
+        return self._rope_store(self.linear(x, qkv.linear, batch), qkv, batch)
+
+    def gated_qkv_rope_store(
+        self, x: Tensor, gates: Tensor, qkv: QkvProjection, batch: ReferenceBatch
+    ) -> Tensor:
+        gated, keys, values = self.linear(x, qkv.linear, batch).split(qkv.linear.widths, dim=1)
+        queries, own_gates = gated.unflatten(1, (qkv.attention.spec.heads, 2, -1)).unbind(2)
+        gates.copy_(own_gates.flatten(1))
+        return self._rope_store(torch.cat([queries.flatten(1), keys, values], dim=1), qkv, batch)
+
+    def _rope_store(self, projected: Tensor, qkv: QkvProjection, batch: ReferenceBatch) -> Tensor:
+        spec, width = qkv.attention.spec, qkv.rope.shape[1]
+        heads = projected.view(len(projected), -1, spec.head_dim)
         queries, keys, values = heads.split([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
         if qkv.q_norm and qkv.k_norm:
             queries.copy_(self.norm(queries, qkv.q_norm, batch))
@@ -90,8 +101,8 @@ class ReferenceOps:
             cos, sin = qkv.rope[batch.positions][:, None].chunk(2, dim=2)
             batch.rotations[id(qkv.rope)] = torch.cat([cos, cos], 2), torch.cat([-sin, sin], 2)
         cos, sin = batch.rotations[id(qkv.rope)]
-        rotated = heads[:, : spec.heads + spec.kv_heads]
-        rotated.copy_(rotated * cos + rotated.roll(spec.head_dim // 2, 2) * sin)
+        rotated = heads[:, : spec.heads + spec.kv_heads, :width]
+        rotated.copy_(rotated * cos + rotated.roll(width // 2, 2) * sin)
         self.store_kv(keys, values, qkv.attention, batch)
         return heads[:, : spec.heads].flatten(1)
 
@@ -116,31 +127,28 @@ class ReferenceOps:
         batch: ReferenceBatch,
     ) -> Tensor:
         segments = [segment for run in batch.runs for segment in run.segments]
-        return moe(x, expert_ids, routing, experts, segments)
+        return moe(x, expert_ids, routing, experts, segments, self._block)
 
-    def gated_delta(
-        self, qkv: Tensor, a: Tensor, b: Tensor, layer: DeltaNet, batch: ReferenceBatch
+    def top_k_moe(
+        self, x: Tensor, logits: Tensor, routed: TopKExperts, batch: ReferenceBatch
     ) -> Tensor:
+        return self.moe(x, *route(logits, routed), routed.experts, batch)
+
+    def gated_delta(self, projected: Tensor, layer: DeltaNet, batch: ReferenceBatch) -> Tensor:
         assert self._kv_cache.recurrent
-        return gated_delta(qkv, a, b, layer, self._kv_cache.recurrent, batch.spans)
+        return gated_delta(projected, layer, self._kv_cache.recurrent, batch.spans)
+
+    def sigmoid_gate(self, x: Tensor, gates: Tensor, batch: ReferenceBatch) -> Tensor:
+        return sigmoid_gated(x, gates).to(x.dtype)
 
     def gate_up_silu(self, x: Tensor, linear: Linear, batch: ReferenceBatch) -> Tensor:
         gate, up = self.linear(x, linear, batch).chunk(2, dim=1)
         if self._block:
-            return _gated(gate, gate.float(), up)
+            return glu(gate, up, "silu")
         return F.silu(gate).mul_(up)
 
     def gate_up_gelu(self, x: Tensor, linear: Linear, batch: ReferenceBatch) -> Tensor:
         gate, up = self.linear(x, linear, batch).chunk(2, dim=1)
         if self._block:
-            z = gate.float()
-            return _gated(gate, math.sqrt(8 / math.pi) * (z + 0.044715 * z * z * z), up)
+            return glu(gate, up, "gelu")
         return F.gelu(gate, approximate="tanh").mul_(up)
-
-
-def _gated(gate: Tensor, logit: Tensor, up: Tensor) -> Tensor:
-    """Return `gate * sigmoid(logit) * up`, with the same bits wherever a value is in its batch.
-
-    PyTorch's activations round differently in the tail of a vector, but its `exp` does not.
-    """
-    return (gate / logit.neg().exp_().add_(1) * up).to(gate.dtype)

@@ -60,13 +60,13 @@ CASES = [
 if HAS_EXPERTS:
     MOE = QWEN | {"num_experts": 8, "num_experts_per_tok": 4, "moe_intermediate_size": 256}
     CASES += [
-        Case("qwen3_moe", MOE, [1, 512], {"moe"}),
-        Case("qwen3_moe", MOE, [1], {"moe"}, "fp8-block"),
+        Case("qwen3_moe", MOE, [1, 512], {"top_k_moe"}),
+        Case("qwen3_moe", MOE, [1], {"top_k_moe"}, "fp8-block"),
         Case(
             "qwen3_5_text",
-            {"layer_types": ["linear_attention", "full_attention"]},
+            {"layer_types": ["linear_attention", "full_attention"], "head_dim": 256},
             [512],
-            {"gated_delta"},
+            {"linear", "gated_delta", "gated_qkv_rope_store", "sigmoid_gate"},
         ),
     ]
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227}

@@ -70,6 +70,7 @@ HYBRID |= {"layer_types": ["linear_attention", "full_attention", "linear_attenti
 HYBRID_MOE = HYBRID | EXPERTS | {"shared_expert_intermediate_size": 40}
 QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
 QWEN_VISION |= {"out_hidden_size": 64, "num_position_embeddings": 16}
+QWEN_WRAPPER = {"vision_config": QWEN_VISION}
 
 # Each has the decoder that serves it by default, its model_type, and its config.
 FAMILIES = {
@@ -90,6 +91,13 @@ FAMILIES = {
     "gemma3": ("fused", "gemma3_text", GEMMA3 | SOFT_CAPS),
     "gemma3 with vision": ("fused", "gemma3", vision(GEMMA3) | {"mm_tokens_per_image": 4}),
     "mistral small": ("fused", "mistral3", vision({"model_type": "mistral"}, head_dim=8)),
+    "mixtral": ("fused", "mixtral", MIXTRAL),
+    "qwen3_moe": ("fused", "qwen3_moe", EXPERTS | {"norm_topk_prob": True}),
+    "qwen3_moe with a dense layer": ("fused", "qwen3_moe", EXPERTS | {"mlp_only_layers": [0]}),
+    "qwen3_5": ("fused", "qwen3_5_text", HYBRID),
+    "qwen3_5 with vision": ("fused", "qwen3_5", QWEN_WRAPPER | {"text_config": HYBRID}),
+    "qwen3_5_moe": ("fused", "qwen3_5_moe_text", HYBRID_MOE),
+    "qwen3_5_moe with vision": ("fused", "qwen3_5_moe", QWEN_WRAPPER | {"text_config": HYBRID_MOE}),
     "llama with GELU": ("transformers", "llama", {"hidden_act": "gelu"}),
     "apertus": ("transformers", "apertus", LLAMA3_ROPE),
     "arcee": ("transformers", "arcee", {}),
@@ -104,22 +112,8 @@ FAMILIES = {
     "gemma4 with vision": ("transformers", "gemma4", vision(GEMMA4, head_dim=8)),
     "gemma4 with experts": ("transformers", "gemma4_text", GEMMA4_MOE),
     "glm4_moe": ("transformers", "glm4_moe", GLM4_MOE),
-    "mixtral": ("transformers", "mixtral", MIXTRAL),
     "olmoe": ("transformers", "olmoe", EXPERTS | NO_GROUPS | {"intermediate_size": 32}),
     "qwen2_moe": ("transformers", "qwen2_moe", EXPERTS | {"shared_expert_intermediate_size": 80}),
-    "qwen3_5": ("transformers", "qwen3_5_text", HYBRID),
-    "qwen3_5 with vision": (
-        "transformers",
-        "qwen3_5",
-        {"text_config": HYBRID, "vision_config": QWEN_VISION},
-    ),
-    "qwen3_5_moe": ("transformers", "qwen3_5_moe_text", HYBRID_MOE),
-    "qwen3_5_moe with vision": (
-        "transformers",
-        "qwen3_5_moe",
-        {"text_config": HYBRID_MOE, "vision_config": QWEN_VISION},
-    ),
-    "qwen3_moe": ("transformers", "qwen3_moe", EXPERTS | {"norm_topk_prob": True}),
     "glm4": ("transformers", "glm4", {}),
     "gpt2": ("transformers", "gpt2", TIED),
     "gpt_bigcode": ("transformers", "gpt_bigcode", TIED | {"num_key_value_heads": 1}),

@@ -88,7 +88,9 @@ def test_a_family_matches_transformers(name, device, tmp_path):
     check_family(name, tmp_path, device, "bfloat16" if device == "cuda" else "float32")
 
 
-@pytest.mark.parametrize("name", ["dynamic RoPE", "qwen3", "gemma3 with vision", "mistral small"])
+@pytest.mark.parametrize(
+    "name", ["dynamic RoPE", "qwen3", "gemma3 with vision", "mistral small", "qwen3_5_moe"]
+)
 def test_a_fused_family_matches_on_the_transformers_decoder_too(name, device, tmp_path):
     check_family(name, tmp_path, device, "float32", model_impl="transformers")
 

@@ -77,5 +77,18 @@ def test_state_and_pages_share_the_budget_of_the_kv_cache(model):
     # A context that nobody has asked for gives way, so that several sequences can run.
     unbounded = Driver(model, kv_cache_memory=2**18).info
     assert unbounded.state_slots == info.state_slots and unbounded.max_model_len < 1024
+
+
+def test_an_fp8_cache_takes_the_scales_of_the_layers_that_attend(device, tmp_path):
+    file = make_family("qwen3_5", tmp_path) / "model.safetensors"
+    expected = Oracle(tmp_path).logprobs(PROMPT, [5])
+    errors = []
+    for scale in 0.05, 1e-4:  # With the second, nearly every key and value is too large for FP8.
+        scales = {f"model.layers.1.self_attn.{kind}_scale": torch.tensor(scale) for kind in "kv"}
+        save_file(load_file(file) | scales, file, metadata={"format": "pt"})
+        engine = Driver(tmp_path, device=device, kv_cache_dtype="fp8")
+        answer = engine.one([*PROMPT, 5], max_tokens=0, prompt_logprobs=True)
+        errors.append(abs(answer.prompt_logprobs[-1].logprob - expected[0]))
+    assert 0 < errors[0] < 0.05 < errors[1]
     with pytest.raises(StartupError, match="Leave out --kv-cache-dtype fp8"):
-        Driver(model, kv_cache_dtype="fp8")
+        Driver(tmp_path, kv_cache_dtype="fp8", model_impl="transformers")

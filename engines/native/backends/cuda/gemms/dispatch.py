@@ -21,6 +21,8 @@ from engines.native.weights.weight import Weight
 
 _CLOSE = 2e-2
 """Two GEMMs that sum in different orders have at most this relative difference."""
+_TELLING = 2**16
+"""With fewer results than this, such GEMMs could round them all alike by chance."""
 
 
 class Gemms:
@@ -66,6 +68,8 @@ class Gemms:
 
     def try_cublas(self, x: Tensor, linear: Linear, tuning: Tuning) -> None:
         """Use cuBLAS for this size from now on, if it runs and agrees with our own kernel."""
+        if tuning.deterministic and len(x) * linear.weight.outputs < _TELLING:
+            return
         ours = self._product(x, linear, tuning, cublas=False).values.float()
         try:
             theirs = self._product(x, linear, tuning, cublas=True).values.float()

@@ -1,105 +1,168 @@
 """Gated DeltaNet, for the sequences of the table `states`. `weights/delta_net.py` has the maths.
 
-Both kernels take a sequence's tokens in one order, so its bits do not depend on how it is chunked.
+`convolve` does all that a token can do alone, `recur` takes each sequence's tokens one by one, and
+`gated_norm` finishes. So a sequence's bits do not depend on how it is chunked, as they would if
+the delta rule were turned into products of matrices over blocks of tokens.
 """
 
 import triton
 import triton.language as tl
 
-from engines.native.backends.cuda.kernels.common import record
+from engines.native.backends import tables
+from engines.native.backends.cuda.kernels.common import pdl_wait, record
 from engines.native.weights import delta_net
 
 NORM_EPS = tl.constexpr(delta_net.NORM_EPS)
+CONVOLVED_ROWS = tl.constexpr(tables.CONVOLVED_ROWS)
 
 
 @triton.jit
-def _inputs_at(rows, x, history, count, has_history, inside, CHANNELS, TAPS: tl.constexpr):
+def _inputs_at(rows, x, history, count, has_history, inside, STRIDE, CHANNELS, TAPS: tl.constexpr):
     """Load a sequence's inputs. The rows before its first are in its history, or are zero."""
-    own = tl.load(x + rows * CHANNELS, inside & (rows >= 0) & (rows < count), other=0.0)
+    own = tl.load(x + rows * STRIDE, inside & (rows >= 0) & (rows < count), other=0.0)
     earlier = history + (rows + TAPS - 1) * CHANNELS
     return own + tl.load(earlier, inside & (rows < 0) & has_history, other=0.0)
 
 
 @triton.jit
 def convolve(
-    out, qkv, weights, histories, sequences, sequence_count,
-    CHANNELS: tl.constexpr, TAPS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    mixed, gates, projected, weights, decay, dt_bias, histories, sequences, tiles, tile_count,
+    KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexpr, KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr, TAPS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ):  # fmt: skip
-    """Grid: (blocks of channels, sequences, blocks of rows). Programs loop over further rows.
+    """Grid: (the heads of queries, keys and values; tiles of rows).
 
-    `ROWS` is at least `TAPS`, so only the first block reads the history. It writes the next too.
+    `mixed` gets the three in float32, and `gates` each value head's decay and rate. Only a
+    sequence's first tile reads its history, so that one writes the next history too.
     """
-    row, count, _, _ = record(sequences, 2 * tl.program_id(1))
-    source, target, snapshot, snapshot_rows = record(sequences, 2 * tl.program_id(1) + 1)
-    if tl.program_id(1) >= tl.load(sequence_count):
+    CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + VALUE_HEADS * VALUE_DIM
+    STRIDE: tl.constexpr = CHANNELS + VALUE_HEADS * (VALUE_DIM + 2)
+    pdl_wait(USE_PDL)
+    if tl.program_id(1) >= tl.load(tile_count):
         return
-    channels, rows = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :], tl.arange(0, ROWS)
-    inside, rows, slot_size = channels < CHANNELS, rows[:, None], (TAPS - 1) * CHANNELS
-    x = qkv + row.to(tl.int64) * CHANNELS + channels
-    history = histories + source.to(tl.int64) * slot_size + channels
-    for first in range(tl.program_id(2) * ROWS, count, tl.num_programs(2) * ROWS):
+    sequence, first_row, _, _ = record(tiles, tl.program_id(1))
+    row, count, _, _ = record(sequences, 2 * sequence)
+    source, target, snapshot, snapshot_rows = record(sequences, 2 * sequence + 1)
+    head, dims, rows = tl.program_id(0), tl.arange(0, BLOCK)[None, :], tl.arange(0, ROWS)[:, None]
+    value_head = head - 2 * KEY_HEADS
+    channels = tl.minimum(head, 2 * KEY_HEADS) * KEY_DIM + tl.maximum(value_head, 0) * VALUE_DIM
+    channels += dims
+    inside = tl.where(value_head < 0, dims < KEY_DIM, dims < VALUE_DIM)
+    inputs, slot_size = projected + row.to(tl.int64) * STRIDE, (TAPS - 1) * CHANNELS
+    x, history = inputs + channels, histories + source.to(tl.int64) * slot_size + channels
+
+    for first in range(first_row, tl.minimum(first_row + CONVOLVED_ROWS, count), ROWS):
         total = tl.zeros((ROWS, BLOCK), tl.float32)
         for tap in tl.static_range(TAPS):
             seen = first + rows + (tap + 1 - TAPS)
-            inputs = _inputs_at(seen, x, history, count, source >= 0, inside, CHANNELS, TAPS)
-            total += inputs.to(tl.float32) * tl.load(weights + tap * CHANNELS + channels, inside)
-        at = out + (row + first + rows).to(tl.int64) * CHANNELS + channels
-        tl.store(at, total * tl.sigmoid(total), inside & (first + rows < count))
+            own = _inputs_at(seen, x, history, count, source >= 0, inside, STRIDE, CHANNELS, TAPS)
+            taps = tl.load(weights + tap * CHANNELS + channels, inside, other=0.0)
+            total = tl.fma(own.to(tl.float32), taps.to(tl.float32), total)
+        total *= tl.sigmoid(total)
+        if value_head < 0:
+            total *= tl.rsqrt(tl.sum(total * total, axis=1) + NORM_EPS)[:, None]
+        at = mixed + (row + first + rows).to(tl.int64) * CHANNELS + channels
+        tl.store(at, total, inside & (first + rows < count))
 
-    if tl.program_id(2) == 0:
-        kept, last = inside & (rows < TAPS - 1), rows + (1 - TAPS)
-        final = _inputs_at(last + count, x, history, count, source >= 0, kept, CHANNELS, TAPS)
+    if value_head >= 0:
+        tokens = first_row + tl.arange(0, CONVOLVED_ROWS)
+        of_b = inputs + tokens * STRIDE + (STRIDE - 2 * VALUE_HEADS) + value_head
+        rate = tl.sigmoid(tl.load(of_b, tokens < count).to(tl.float32))
+        step = tl.load(of_b + VALUE_HEADS, tokens < count) + tl.load(dt_bias + value_head)
+        softplus = tl.maximum(step, 0.0) + tl.log(1 + tl.exp(-tl.abs(step)))
+        pair = gates + 2 * ((row + tokens) * VALUE_HEADS + value_head)
+        tl.store(pair, tl.exp(tl.load(decay + value_head) * softplus), tokens < count)
+        tl.store(pair + 1, rate, tokens < count)
+
+    if first_row == 0:
+        kept, last, known = inside & (rows < TAPS - 1), rows + (1 - TAPS), source >= 0
+        final = _inputs_at(last + count, x, history, count, known, kept, STRIDE, CHANNELS, TAPS)
         midway = _inputs_at(
-            last + snapshot_rows, x, history, count, source >= 0, kept, CHANNELS, TAPS
+            last + snapshot_rows, x, history, count, known, kept, STRIDE, CHANNELS, TAPS
         )
         tl.debug_barrier()  # The target may be the source.
-        at = histories + rows * CHANNELS + channels
-        tl.store(at + target.to(tl.int64) * slot_size, final, kept)
-        tl.store(at + snapshot.to(tl.int64) * slot_size, midway, kept & (snapshot >= 0))
+        to = histories + rows * CHANNELS + channels
+        tl.store(to + target.to(tl.int64) * slot_size, final, kept)
+        tl.store(to + snapshot.to(tl.int64) * slot_size, midway, kept & (snapshot >= 0))
 
 
 @triton.jit
-def _unit(x):
-    return x * tl.rsqrt(tl.sum(x * x) + NORM_EPS)
+def _token(mixed, gates, token, head, keys, values, KEY_HEADS, VALUE_HEADS, KEY_DIM, VALUE_DIM):
+    """Load a token's query, key, value, decay and rate for one head."""
+    at = mixed + token.to(tl.int64) * (2 * KEY_HEADS * KEY_DIM + VALUE_HEADS * VALUE_DIM)
+    of_queries = at + head // (VALUE_HEADS // KEY_HEADS) * KEY_DIM + keys
+    query = tl.load(of_queries, keys < KEY_DIM, other=0.0)
+    key = tl.load(of_queries + KEY_HEADS * KEY_DIM, keys < KEY_DIM, other=0.0)
+    of_values = at + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + values
+    value = tl.load(of_values, values < VALUE_DIM, other=0.0)
+    pair = gates + 2 * (token * VALUE_HEADS + head)
+    return query, key, value, tl.load(pair), tl.load(pair + 1)
+
+
+@triton.jit
+def _times(state, vector):
+    """Multiply each row of the state by a key or a query."""
+    return tl.sum(tl.sum(state * vector[None], axis=1), axis=2)
 
 
 @triton.jit
 def recur(
-    out, mixed, a, b, decay, dt_bias, states, sequences, sequence_count, query_scale,
+    out, mixed, gates, states, sequences, sequence_count, query_scale,
     KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexpr, KEY_DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr,
+    VALUE_DIM: tl.constexpr, OWN_ROWS: tl.constexpr, PIECES: tl.constexpr, LINES: tl.constexpr,
+    PIECE: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
-    """Grid: (blocks of `VALUES` values, value heads, sequences)."""
-    row, count, _, _ = record(sequences, 2 * tl.program_id(2))
-    source, target, snapshot, snapshot_rows = record(sequences, 2 * tl.program_id(2) + 1)
-    if tl.program_id(2) >= tl.load(sequence_count):
-        return
-    head, keys = tl.program_id(1), tl.arange(0, KEYS)
-    values = tl.program_id(0) * VALUES + tl.arange(0, VALUES)
-    is_key, is_value = keys < KEY_DIM, values < VALUE_DIM
-    mask, slot_size = is_value[:, None] & is_key[None, :], VALUE_HEADS * VALUE_DIM * KEY_DIM
-    own = states + (head * VALUE_DIM + values)[:, None] * KEY_DIM + keys[None, :]
-    state = tl.load(own + source.to(tl.int64) * slot_size, mask & (source >= 0), other=0.0)
-    head_decay, head_bias = tl.load(decay + head), tl.load(dt_bias + head)
+    """Grid: (blocks of the state's rows, value heads, sequences). Programs loop over the rest.
 
-    KEY_WIDTH: tl.constexpr = KEY_HEADS * KEY_DIM
-    of_queries = head // (VALUE_HEADS // KEY_HEADS) * KEY_DIM + keys
-    of_values = head * VALUE_DIM + values
-    for index in range(count):
-        token = row.to(tl.int64) + index
-        at = mixed + token * (2 * KEY_WIDTH + VALUE_HEADS * VALUE_DIM)
-        query = _unit(tl.load(at + of_queries, is_key, other=0.0).to(tl.float32))
-        key = _unit(tl.load(at + KEY_WIDTH + of_queries, is_key, other=0.0).to(tl.float32))
-        value = tl.load(at + 2 * KEY_WIDTH + of_values, is_value, other=0.0).to(tl.float32)
-        step = tl.load(a + token * VALUE_HEADS + head).to(tl.float32) + head_bias
-        rate = tl.sigmoid(tl.load(b + token * VALUE_HEADS + head).to(tl.float32))
+    The state stays in registers as [`OWN_ROWS`, `PIECES`, `LINES`, `PIECE`]. Threads are spread
+    over the last two axes only. A row's sum is then mostly within one thread, and a thread uses
+    each part of a key that it loads for several rows.
+    """
+    head, lines = tl.program_id(1), tl.arange(0, LINES)
+    values = (tl.program_id(0) * OWN_ROWS + tl.arange(0, OWN_ROWS))[:, None] * LINES + lines[None]
+    keys = tl.arange(0, PIECES)[:, None, None] * PIECE + tl.arange(0, PIECE)[None, None, :]
+    keys = tl.broadcast_to(keys, (PIECES, LINES, PIECE))
+    own = states + (head * VALUE_DIM + values)[:, None, :, None] * KEY_DIM + keys[None]
+    mask = (values < VALUE_DIM)[:, None, :, None] & (keys < KEY_DIM)[None]
+    slot_size = VALUE_HEADS * VALUE_DIM * KEY_DIM
+    pdl_wait(USE_PDL)
+    for sequence in range(tl.program_id(2), tl.load(sequence_count), tl.num_programs(2)):
+        row, count, _, _ = record(sequences, 2 * sequence)
+        source, target, snapshot, snapshot_rows = record(sequences, 2 * sequence + 1)
+        state = tl.load(own + source.to(tl.int64) * slot_size, mask & (source >= 0), other=0.0)
+        following = _token(
+            mixed, gates, row, head, keys, values, KEY_HEADS, VALUE_HEADS, KEY_DIM, VALUE_DIM
+        )
+        for token in range(row, row + count):
+            query, key, value, decay, rate = following
+            following = _token(
+                mixed, gates, tl.minimum(token + 1, row + count - 1), head, keys, values,
+                KEY_HEADS, VALUE_HEADS, KEY_DIM, VALUE_DIM,
+            )  # fmt: skip
+            state *= decay
+            change = rate * (value - _times(state, key))
+            state = tl.fma(change[:, None, :, None], key[None], state)
+            at = out + (token * VALUE_HEADS + head).to(tl.int64) * VALUE_DIM + values
+            tl.store(at, _times(state, query) * query_scale, values < VALUE_DIM)
+            if token + 1 == row + snapshot_rows:
+                tl.store(own + snapshot.to(tl.int64) * slot_size, state, mask)
+        tl.store(own + target.to(tl.int64) * slot_size, state, mask)
 
-        softplus = tl.maximum(step, 0.0) + tl.log(1 + tl.exp(-tl.abs(step)))
-        state *= tl.exp(head_decay * softplus)
-        change = rate * (value - tl.sum(state * key[None, :], axis=1))
-        state += change[:, None] * key[None, :]
-        result = tl.sum(state * query[None, :], axis=1) * query_scale
-        tl.store(out + token * (VALUE_HEADS * VALUE_DIM) + of_values, result, is_value)
-        if index + 1 == snapshot_rows:
-            tl.store(own + snapshot.to(tl.int64) * slot_size, state, mask)
-    tl.store(own + target.to(tl.int64) * slot_size, state, mask)
+
+@triton.jit
+def gated_norm(
+    x, z, weight, row_count, eps, STRIDE: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr,
+    SOME: tl.constexpr, BLOCK: tl.constexpr, USE_PDL: tl.constexpr,
+):  # fmt: skip
+    """Turn each head of `x` into `norm(x) * silu(z)`. Grid: (rows, groups of `SOME` heads)."""
+    row, dims = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[None, :]
+    heads = tl.program_id(1) * SOME + tl.arange(0, SOME)[:, None]
+    inside, columns = (heads < HEADS) & (dims < DIM), heads * DIM + dims
+    live = inside & (row < tl.load(row_count))
+    scale = tl.load(weight + dims, dims < DIM).to(tl.float32)
+    pdl_wait(USE_PDL)
+    y = tl.load(x + row * (HEADS * DIM) + columns, live, other=0.0).to(tl.float32)
+    gate = tl.load(z + row * STRIDE + columns, live, other=0.0).to(tl.float32)
+    y *= tl.rsqrt(tl.sum(y * y, axis=1) / DIM + eps)[:, None] * scale
+    tl.store(x + row * (HEADS * DIM) + columns, y * gate * tl.sigmoid(gate), inside)

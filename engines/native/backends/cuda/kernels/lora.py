@@ -22,8 +22,8 @@ from engines.native.backends.cuda.kernels.common import (
 )
 
 RANK_STEP = tl.constexpr(tables.RANK_STEP)
-MAX_MODULES = tl.constexpr(3)
-"""The most modules that one `Linear` merges, which are q, k and v."""
+MAX_MODULES = tl.constexpr(4)
+"""The most modules that one `Linear` merges, which are Gated DeltaNet's projections."""
 
 
 @triton.jit
@@ -106,31 +106,48 @@ def finish_deltas(started, shrunk, item, part, width, columns, masks, ROWS: tl.c
     return delta0, delta1
 
 
+@triton.jit
+def _find_module(block, WIDTHS: tl.constexpr, BLOCK: tl.constexpr):
+    """Return a block's module, its number within that, and the module's width and first column."""
+    part, width, first_column = 0, WIDTHS[0], 0
+    for later in tl.static_range(1, len(WIDTHS)):
+        blocks = (width + BLOCK - 1) // BLOCK
+        beyond = block >= blocks
+        part, block = tl.where(beyond, later, part), tl.where(beyond, block - blocks, block)
+        first_column += tl.where(beyond, width, 0)
+        width = tl.where(beyond, WIDTHS[later], width)
+    return part, block, width, first_column
+
+
 @triton.jit(do_not_specialize=["module"])
 def expand(
     out, arena, shrunk, tiles, tile_count, module,
-    WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr, RESCALE: tl.constexpr,
-    USE_PDL: tl.constexpr,
+    WIDTHS: tl.constexpr, STRIDE: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr,
+    RESCALE: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
-    """Add a module's delta to `out`. Grid: (pairs of blocks of columns, tiles).
+    """Add the modules' deltas to `out`. Grid: (each module's pairs of blocks of columns, tiles).
 
-    With `RESCALE`, `out` is the module's base GEMM, which gets the adapter's gain and bias too.
+    With `RESCALE`, `out` is their base GEMM, which gets the adapter's gain and bias too.
     Without, it is the residual, and this kernel does not have to wait for the GEMM.
     """
-    left = tl.program_id(0) * 2 * COLUMNS + tl.arange(0, COLUMNS)
+    part, pair, width, first_column = _find_module(tl.program_id(0), WIDTHS, 2 * COLUMNS)
+    module += part
+    left = pair * 2 * COLUMNS + tl.arange(0, COLUMNS)
     right, rows = left + COLUMNS, tl.arange(0, ROWS)[:, None]
     program, programs = tl.program_id(1), tl.num_programs(1)
     for tile in tl.range(program, tl.load(tile_count), programs, num_stages=1, disable_licm=True):
         row, count, adapter, item = record(tiles, tile)
         if adapter > 0:
-            columns, inside = (left, right), (left < WIDTH, right < WIDTH)
-            started = start_deltas(arena, adapter, module, WIDTH, columns, inside)
+            columns, inside = (left, right), (left < width, right < width)
+            started = start_deltas(arena, adapter, module, width, columns, inside)
             pdl_wait(USE_PDL)
-            at = out + (row + rows) * WIDTH + left[None, :]
+            at = out + (row + rows) * STRIDE + first_column + left[None, :]
             mask0 = (rows < count) & inside[0][None, :]
             mask1 = (rows < count) & inside[1][None, :]
             old0, old1 = tl.load(at, mask0), tl.load(at + COLUMNS, mask1)
-            delta0, delta1 = finish_deltas(started, shrunk, item, 0, WIDTH, columns, inside, ROWS)
+            delta0, delta1 = finish_deltas(
+                started, shrunk, item, part, width, columns, inside, ROWS
+            )
             if RESCALE:
                 spread = tl.broadcast_to(left[None, :], (ROWS, COLUMNS))
                 old0 = rescaled(old0, arena, adapter, module, spread, mask0)

@@ -1,30 +1,25 @@
-"""The fused kernels that run between the base GEMMs. Each also applies the adapters' deltas.
+"""The gates that run between the base GEMMs. `adapted_glu` also applies the adapters' deltas.
 
-Their arguments from `gemm_out` to `bias` are the fields of a `Product`.
+The arguments from `gemm_out` to `bias` are the fields of a `Product`.
 """
 
 import triton
 import triton.language as tl
 
 from engines.native.backends.cuda.kernels.common import (
-    GAIN,
     B,
     factor,
     is_rescaled,
-    own_or_base,
     pdl_finish,
     pdl_wait,
     record,
     rescaled,
 )
 from engines.native.backends.cuda.kernels.fp8 import load_row_scale, scaled
-from engines.native.backends.cuda.kernels.kv_cache import store_in_cache
 from engines.native.backends.cuda.kernels.lora import (
     RANK_STEP,
-    finish_deltas,
     load_b,
     load_shrunk,
-    start_deltas,
 )
 
 
@@ -108,70 +103,14 @@ def _activation(x, GELU: tl.constexpr):
     return x * root * root
 
 
-@triton.jit(do_not_specialize=["module", "norm_module", "cache_slots"])
-def rotate_and_store(
-    queries, cache, gemm_out, row_scales, column_scales, bias, rope, positions, slots,
-    q_norm, k_norm, arena, shrunk, tiles, tile_count, module, norm_module, cache_slots, eps,
-    key_gain, value_gain,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr,
-    ROWS: tl.constexpr, OFFSET: tl.constexpr, LORA: tl.constexpr, USE_PDL: tl.constexpr,
-):  # fmt: skip
-    """Grid: (the heads of q, k and v; tiles). RoPE pairs a head's first half with its second."""
-    HALF: tl.constexpr = DIM // 2
-    head, half, rows = tl.program_id(0), tl.arange(0, BLOCK), tl.arange(0, ROWS)[:, None]
-    part = (head >= HEADS).to(tl.int32) + (head >= HEADS + KV_HEADS).to(tl.int32)
-    inside = half < HALF
-    program, programs = tl.program_id(1), tl.num_programs(1)
-    for tile in tl.range(program, tl.load(tile_count), programs, num_stages=1, disable_licm=True):
-        row, count, adapter, item = record(tiles, tile)
-        mask = (rows < count) & inside[None, :]
-        slot = tl.load(slots + row + rows, rows < count, other=0)
-        angles = rope + tl.load(positions + row + rows, rows < count, other=0) * DIM + half[None, :]
-        cos, sin = tl.load(angles, mask), tl.load(angles + HALF, mask)
-        if LORA:
-            columns = tl.where(part == 0, head, (head - HEADS) % KV_HEADS) * DIM + half
-            width = tl.where(part == 0, HEADS, KV_HEADS) * DIM
-            halves, masks = (columns, columns + HALF), (inside, inside)
-            started = start_deltas(arena, adapter, module + part, width, halves, masks)
-        pdl_wait(USE_PDL)
-        at = gemm_out + (row + rows) * ((HEADS + 2 * KV_HEADS) * DIM) + head * DIM + half[None, :]
-        x0, x1 = tl.load(at, mask, other=0.0), tl.load(at + HALF, mask, other=0.0)
-        row_scale = load_row_scale(row_scales, row + rows, rows < count)
-        across, within = head * DIM + half[None, :], inside[None, :]
-        x0 = scaled(x0, row_scale, column_scales, bias, across, within)
-        x1 = scaled(x1, row_scale, column_scales, bias, across + HALF, within)
-        if LORA:
-            delta0, delta1 = finish_deltas(started, shrunk, item, part, width, halves, masks, ROWS)
-            spread = tl.broadcast_to(columns[None, :], (ROWS, BLOCK))
-            x0 = rescaled(x0, arena, adapter, module + part, spread, mask) + delta0
-            x1 = rescaled(x1, arena, adapter, module + part, spread + HALF, mask) + delta1
-        y0, y1 = x0.to(tl.float32), x1.to(tl.float32)
-        if part < 2:
-            if q_norm is not None:
-                weight = q_norm if part == 0 else k_norm
-                if LORA:
-                    weight = own_or_base(arena, adapter, norm_module + part, GAIN, weight)
-                w0, w1 = tl.load(weight + half, inside), tl.load(weight + HALF + half, inside)
-                w0, w1 = w0.to(tl.float32) + OFFSET, w1.to(tl.float32) + OFFSET
-                unit = tl.rsqrt(_sum_in_pairs(y0 * y0 + y1 * y1) / DIM + eps)[:, None]
-                y0, y1 = y0 * unit * w0[None, :], y1 * unit * w1[None, :]
-            y0, y1 = y0 * cos - y1 * sin, y1 * cos + y0 * sin
-        if part == 0:
-            to = queries + ((row + rows) * HEADS + head) * DIM + half[None, :]
-            tl.store(to, y0, mask)
-            tl.store(to + HALF, y1, mask)
-        else:
-            place = cache + ((head - HEADS).to(tl.int64) * cache_slots + slot) * DIM + half[None, :]
-            gain = tl.where(part == 1, key_gain, value_gain)
-            store_in_cache(place, y0, gain, mask)
-            store_in_cache(place + HALF, y1, gain, mask)
-    pdl_finish(program, USE_PDL)
-
-
 @triton.jit
-def _sum_in_pairs(x):
-    """Sum each row as a tree. The order of a plain `tl.sum` depends on the shape of the tile."""
-    if x.shape[1] == 2:
-        return tl.sum(x, axis=1)
-    else:
-        return _sum_in_pairs(tl.sum(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)), axis=2))
+def sigmoid_gate(
+    out, x, gates, WIDTH: tl.constexpr, GATES: tl.constexpr, BLOCK: tl.constexpr,
+    USE_PDL: tl.constexpr,
+):  # fmt: skip
+    """Grid: (rows, blocks of columns). A row has 1 or `WIDTH` gates."""
+    pdl_wait(USE_PDL)
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    mask, at = columns < WIDTH, row * WIDTH + columns
+    gate = tl.load(gates + row) if GATES == 1 else tl.load(gates + at, mask)
+    tl.store(out + at, tl.load(x + at, mask) * tl.sigmoid(gate.to(tl.float32)), mask)
