@@ -97,12 +97,19 @@ class Comparison:
     Their rows of results accumulate, and are saved after every run.
     """
 
-    def __init__(self, name: str, options: argparse.Namespace, hardware: str) -> None:
+    def __init__(
+        self,
+        name: str,
+        options: argparse.Namespace,
+        hardware: str,
+        shape: str = results.USUAL_SHAPE,
+    ) -> None:
         self.options = options
         self.work: Path = options.work.resolve()
         self.failures: list[str] = []
         self._deadline: float = time.monotonic() + options.deadline
         self._hardware = hardware
+        self._shape = shape
         self._files = [self.work / "results.json", options.out / f"{name}.json"]
         (self.work / "servers").mkdir(parents=True, exist_ok=True)
         if not (self.work / "id").exists():
@@ -290,6 +297,7 @@ class Comparison:
             column=column,
             result=result,
             hardware=self._hardware,
+            shape=self._shape,
             sitting=self._id,
             time=datetime.now(UTC).isoformat(timespec="seconds"),
             ready_seconds=float((server.folder / "ready").read_text()),

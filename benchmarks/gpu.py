@@ -1,6 +1,7 @@
-"""loraplex beside vLLM on one GPU, with a 7B-shaped model of random weights.
+"""loraplex beside vLLM on one GPU, with a model of random weights.
 
     python -m benchmarks.gpu run --bundle vllm-bundle.tar.xz     # every variant
+    python -m benchmarks.gpu run --bundle vllm-bundle.tar.xz --shape hybrid
 
 or in steps, with other work between them:
 
@@ -34,11 +35,11 @@ from pathlib import Path
 
 import psutil
 
-from app.cli.bench.workloads import CPU_FLOOD, GPU, WORKLOADS, Workload
+from app.cli.bench.workloads import CPU_FLOOD, GPU, Workload
 from benchmarks.comparison import SMALL_MODEL, Comparison, loraplex_command, make_parser, say
 from benchmarks.results import US
 from benchmarks.servers import ROOT, stop_all
-from benchmarks.variants import DEVICE_ROOM, GIB, VARIANTS, ServerPlan, next_wave, plans_of
+from benchmarks.variants import DEVICE_ROOM, GIB, MODELS, VARIANTS, ServerPlan, next_wave, plans_of
 
 # The rows that matter most come first, in case time runs out. `churn-ranks` and `neighbour` are
 # slow, and run only when they are named.
@@ -48,7 +49,6 @@ SPARE_GIB = 10
 SMALL_FLOOD = replace(CPU_FLOOD, alone_seconds=1, head_start_seconds=0.5, beside_seconds=3)
 SMALL_DIVISOR = 64
 """With --small, the KV cache and the adapters get this many times less memory."""
-LAYERS = 28
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
@@ -56,7 +56,8 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     parser.set_defaults(workloads=DEFAULT_WORKLOADS)
     add = parser.add_argument
     add("action", choices=["run", "build", "start", "measure", "status", "stop"])
-    add("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
+    add("--shape", choices=MODELS, default="7b", help="the model; default: %(default)s")
+    add("--variants", nargs="+", choices=VARIANTS, help="default: all that the shape has")
     add("--bundle", type=Path, help="from peer-vllm/pack.sh; the first call keeps a copy")
     add("--tokenizer", type=Path, help=f"a folder with {SMALL_MODEL}'s; default: from the Hub")
     add("--cold", action="store_true", help="start the first loraplex alone, with an empty cache")
@@ -67,12 +68,22 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--small", action="store_true", help="rehearse with a tiny model and short workloads")
     add("--layers", type=int, help="rehearse with so many layers; this compiles the real kernels")
     options = parser.parse_args(argv)
-    if options.layers is not None and not 1 <= options.layers <= LAYERS:
-        parser.error(f"--layers must be between 1 and {LAYERS}")
-    if options.small or options.layers:
+    model = MODELS[options.shape]
+    options.variants = options.variants or list(model.variants)
+    if lacking := set(options.variants) - set(model.variants):
+        parser.error(f"--shape {options.shape} has no variant {min(lacking)}")
+    if options.layers is not None and not 1 <= options.layers <= model.layers:
+        parser.error(f"--layers must be between 1 and {model.layers}")
+    is_rehearsal = options.small or options.layers
+    if options.shape != "7b" and not is_rehearsal:
+        if options.work == parser.get_default("work"):
+            options.work = options.work.with_name(f"{options.work.name}-{options.shape}")
+        if options.out == parser.get_default("out"):
+            options.out /= options.shape
+    if is_rehearsal:
         # A rehearsal has its own model, and its figures must not replace real ones.
         if options.work == parser.get_default("work"):
-            size = f"{'small' if options.small else '7b'}-{options.layers or 'all'}"
+            size = f"{options.shape}{'-small' * options.small}-{options.layers or 'all'}"
             options.work = options.work.with_name(f"{options.work.name}-{size}")
         if options.out == parser.get_default("out"):
             options.out = options.work / "out"
@@ -99,7 +110,8 @@ class Sitting:
 
     def __init__(self, options: argparse.Namespace) -> None:
         self.options = options
-        self.comparison = Comparison("gpu", options, nvidia_smi("name"))
+        self.model = MODELS[options.shape]
+        self.comparison = Comparison("gpu", options, nvidia_smi("name"), options.shape)
         self.work = self.comparison.work
         self.checkouts: dict[str, Path] = {}
         self.plans = list(self._plan())
@@ -112,7 +124,7 @@ class Sitting:
             if name not in self.options.variants or side not in self.options.sides:
                 continue
             if variant.column != US:
-                yield from plans_of(name, variant)
+                yield from plans_of(name, variant, self.model)
                 continue
             for column, (checkout, flags) in self.comparison.columns.items():
                 if column != US and any(
@@ -121,7 +133,8 @@ class Sitting:
                     continue  # A named variant has the same flags.
                 self.checkouts[column] = checkout
                 own_name = re.sub(r"\W+", "-", column.replace(US, name, 1)).strip("-")
-                yield from plans_of(own_name, replace(variant, column=column, flags=tuple(flags)))
+                own = replace(variant, column=column, flags=tuple(flags))
+                yield from plans_of(own_name, own, self.model)
 
     def wanted(self, plan: ServerPlan) -> list[Workload]:
         return self.comparison.wanted(plan.variant.column, plan.workloads)
@@ -177,13 +190,17 @@ class Sitting:
             from huggingface_hub import snapshot_download
 
             tokenizer = snapshot_download(SMALL_MODEL, allow_patterns="tokenizer*")
-        shape = ["--shape", "small" if options.small else "7b"]
+        shape = ["--shape", f"{options.shape}-small" if options.small else options.shape]
         if options.layers:
             shape += ["--layers", options.layers]
         with ThreadPoolExecutor(4) as threads:
             jobs = [threads.submit(make, "model", "model", "--tokenizer", tokenizer, *shape)]
-            for prefix, files, ranks in ("r16", 128, [16]), ("mix", 32, [8, 16, 32, 64]):
-                arguments = [*shape, "--prefix", prefix, "--count", 128, "--files", files]
+            count = self.model.adapters
+            kinds = [("r16", count, [16])]
+            if "ranks" in self.model.workloads:
+                kinds.append(("mix", 32, [8, 16, 32, 64]))
+            for prefix, files, ranks in kinds:
+                arguments = [*shape, "--prefix", prefix, "--count", count, "--files", files]
                 jobs.append(threads.submit(make, prefix, "adapters", *arguments, "--ranks", *ranks))
             if needs_peer:
                 subprocess.run(["bash", self.work / "serve.sh", self._bundle], check=True)
@@ -245,11 +262,12 @@ class Sitting:
         comparison, wave = self.comparison, self.running()
         self.print_status()
         for name in self.options.workloads:
-            workload = scaled_down(WORKLOADS[name]) if self.options.small else WORKLOADS[name]
+            full = self.model.workload(name)
+            workload = scaled_down(full) if self.options.small else full
             servers = {
                 plan.variant.column: comparison.server(plan.name)
                 for plan in wave
-                if WORKLOADS[name] in self.wanted(plan)
+                if full in self.wanted(plan)
             }
             comparison.measure(workload, servers, room=DEVICE_ROOM)
             if not self.options.keep:
@@ -258,7 +276,7 @@ class Sitting:
     def stop(self) -> None:
         """Stop the servers of the chosen variants, or every server if none was left out."""
         options = self.options
-        if set(options.variants) == set(VARIANTS) and set(options.sides) == {"peer", "us"}:
+        if set(options.variants) == set(self.model.variants) and len(set(options.sides)) == 2:
             stop_all(self.comparison.servers())
         else:
             stop_all(self.comparison.server(plan.name) for plan in self.plans)
@@ -306,7 +324,7 @@ class Sitting:
     def _bytes(self, gib: float) -> int:
         if self.options.small:
             return int(gib * GIB) // SMALL_DIVISOR
-        return int(gib * GIB * (self.options.layers or LAYERS) / LAYERS)
+        return int(gib * GIB * (self.options.layers or self.model.layers) / self.model.layers)
 
     def _vllm(self, plan: ServerPlan) -> tuple[list[object], dict[str, str]]:
         [(folder, count)] = plan.adapters.items() or [(None, 0)]
@@ -316,7 +334,8 @@ class Sitting:
         command += ["--kv-cache-memory-bytes", self._bytes(plan.kv_cache_gib)]
         # With a fixed KV cache, this share only says how much memory must be free at the start.
         command += ["--gpu-memory-utilization", 0.05]
-        command += [*plan.variant.flags, *shlex.split(self.options.peer_flags)]
+        command += [*self.model.peer_flags, *plan.variant.flags]
+        command += shlex.split(self.options.peer_flags)
         # The cache is outside --work, since compiled code cannot be loaded from a noexec /dev/shm.
         cache = Path(tempfile.gettempdir(), f"{self.work.name}-{plan.name}-cache")
         return command, {"VLLM_CACHE_ROOT": str(cache), "PEER_ADAPTERS": str(count)}

@@ -22,6 +22,7 @@ from app.cli.bench.result import Result
 from app.cli.bench.workloads import WORKLOADS
 
 US = "loraplex"
+USUAL_SHAPE = "7b"
 # These are estimated upper bounds for the 7B shape in bf16, in tokens a second. They count the
 # GEMMs of prefill, plus each decode step's GEMMs, KV reads and bytes of distinct adapters. That of
 # `long` also counts the attention of prefill, at cuDNN's speed.
@@ -43,6 +44,8 @@ class Row(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The column is the server's name, then any format, other checkout or extra flags."""
     result: Result
     hardware: str
+    shape: str = USUAL_SHAPE
+    """On a GPU, this names the model as shapes.py does."""
     sitting: str
     """Rows with the same id were measured on one machine with one build of the model."""
     time: str
@@ -137,7 +140,7 @@ def markdown(rows: list[Row]) -> str:
 
 def _throughput(rows: list[Row]) -> str:
     names = columns(rows)
-    limits = any(row.key[1] in H200_LIMITS for row in rows)
+    limits = any(row.key[1] in H200_LIMITS and row.shape == USUAL_SHAPE for row in rows)
     found = {row.key: row for row in rows}
     lines = [["Workload", *names, *["bf16 limit on an H200"] * limits]]
     for workload in dict.fromkeys(row.key[1] for row in rows):

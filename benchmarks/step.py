@@ -1,10 +1,10 @@
 """Time one decoder layer on the GPU, for batches like those of the workloads.
 
-    python -m benchmarks.step [--kernels] [--weights FORMAT] [--fp8-kv] [--no-deterministic]
-                              [--model-impl NAME] [SETTINGS ...]
+    python -m benchmarks.step [--shape NAME] [--kernels] [--weights FORMAT] [--fp8-kv]
+                              [--no-deterministic] [--model-impl NAME] [SETTINGS ...]
 
 Each SETTINGS, such as `tile_rows=32,gate_blocks=8`, is a line that overrides fields of the
-kernels' `Tuning`. The layers are Qwen2.5-7B's, and far exceed the L2 cache.
+kernels' `Tuning`. The layers far exceed the L2 cache.
 """
 
 import argparse
@@ -13,10 +13,14 @@ import tempfile
 from array import array
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, Qwen2Config
+from msgspec import structs
 
+from benchmarks.make_model import shard_weights, write_json
+from benchmarks.shapes import DEVICE, SHAPES, Shape
 from engines.native.backends.cuda.buckets import Buckets
 from engines.native.backends.cuda.card import Card, prefer_shared_memory
 from engines.native.backends.cuda.compiling import try_cublas
@@ -25,16 +29,19 @@ from engines.native.backends.cuda.graphs import GraphedDecoder
 from engines.native.backends.cuda.ops import CudaOps
 from engines.native.backends.cuda.tuning import tune
 from engines.native.execution.batch import Inputs, Span
-from engines.native.execution.kv_cache import KVCache
+from engines.native.execution.kv_cache import KVCache, KVScales
+from engines.native.execution.state_cache import StateCache
 from engines.native.lora.arena import Arena
-from engines.native.lora.packing import PlacedAdapter, pack
+from engines.native.lora.packing import PackedAdapter, PlacedAdapter, pack
 from engines.native.lora.trial import trial_adapter
 from engines.native.models.config import ModelConfig, read_config
 from engines.native.models.decoder import Decoder
-from engines.native.models.llama import Llama
-from engines.native.models.transformers_decoder import TransformersDecoder
+from engines.native.models.families import choose_decoder
+from engines.native.models.loader import load_model
+from engines.native.models.transformers_decoder import TransformersDecoder, move_to_device
 from engines.native.quantization.at_load import ToNf4
 from engines.native.quantization.stored import StoredModule
+from engines.native.scheduling.state_slots import StateSlots
 from engines.native.weights.dense import LayOut, for_torch
 from engines.native.weights.fp8 import BLOCK, FP8, BlockFp8Weight, Fp8Weight
 from engines.native.weights.int4 import Int4Weight
@@ -74,30 +81,29 @@ FORMATS: dict[str, LayOut] = {
 }
 
 
-def random_decoder(layers: int, model_impl: str, lay_out: LayOut) -> tuple[ModelConfig, Decoder]:
-    config = Qwen2Config(
-        vocab_size=4096,
-        hidden_size=3584,
-        intermediate_size=18944,
-        num_hidden_layers=layers,
-        num_attention_heads=28,
-        num_key_value_heads=4,
-    )
+def random_decoder(shape: Shape, model_impl: Any, lay_out: LayOut) -> tuple[ModelConfig, Decoder]:
     with tempfile.TemporaryDirectory() as folder:
-        config.save_pretrained(folder)
-        model = read_config(EngineConfig(model=folder))
-    with torch.device("cuda"):
-        loaded = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    if model_impl == "transformers":
-        return model, TransformersDecoder(loaded, model, lay_out, MAX_LENGTH)
-    loaded.model.rotary_emb.cpu()
-    return model, Llama(loaded, model, torch.device("cuda"), torch.bfloat16, lay_out, MAX_LENGTH)
+        write_json(Path(folder, "config.json"), shape.config())
+        config = EngineConfig(model=folder, model_impl=model_impl)
+        model = read_config(config)
+    tensors = {}
+    for shard in range(shape.num_hidden_layers + 2):
+        tensors |= shard_weights(shard, shape)
+    loaded, device = load_model(tensors, model, torch.bfloat16, print), torch.device(DEVICE)
+    if family := choose_decoder(config, model):
+        return model, family(loaded, model, device, torch.bfloat16, lay_out, MAX_LENGTH)
+    experts = move_to_device(loaded, model, device)
+    return model, TransformersDecoder(loaded, model, lay_out, MAX_LENGTH, experts)
 
 
-def place_adapters(arena: Arena, base: Weights, rank: int) -> list[PlacedAdapter]:
-    modules = [module for linear in base.linears for module in linear.modules]
-    packed = pack(trial_adapter(base.spec, modules, base.weight, rank=rank, strength=0.1), base)
-    return [arena.put(packed) for _ in range(28 if rank == 16 else 7)]
+def pack_adapter(base: Weights, rank: int) -> PackedAdapter:
+    kinds = "linear", "experts"
+    modules = [
+        name
+        for name, module in base.spec.modules.items()
+        if module.kind in kinds and not module.router and name != base.spec.head
+    ]
+    return pack(trial_adapter(base.spec, modules, base.weight, rank=rank, strength=0.1), base)
 
 
 def batches(adapters: dict[int, list[PlacedAdapter]]) -> dict[str, list[Span]]:
@@ -137,20 +143,30 @@ def batches(adapters: dict[int, list[PlacedAdapter]]) -> dict[str, list[Span]]:
 
 class Rig:
     def __init__(
-        self, layers: int, model_impl: str, weights: str, fp8_kv: bool, deterministic: bool
+        self, shape: Shape, model_impl: str, weights: str, fp8_kv: bool, deterministic: bool
     ) -> None:
-        model, self.model = random_decoder(layers, model_impl, FORMATS[weights])
-        self.layers, self.weights, self.deterministic = layers, self.model.weights, deterministic
-        like = self.weights.embedding
+        model, self.model = random_decoder(shape, model_impl, FORMATS[weights])
+        self.layers, self.deterministic = shape.num_hidden_layers, deterministic
+        self.weights, like = self.model.weights, self.model.weights.embedding
+        recurrent = None
+        if model.trace.delta_nets:
+            recurrent = StateCache(list(model.trace.delta_nets.values()), like, 64)
+            for tensor in *recurrent.histories, *recurrent.states:
+                tensor.normal_()
+        scales: KVScales | None = {} if fp8_kv else None
         self.kv_cache = KVCache(
-            model.trace.attentions, like, PAGES, PAGE, MAX_LENGTH, {} if fp8_kv else None
+            model.trace.attentions, like, PAGES, PAGE, MAX_LENGTH, scales, recurrent
         )
         for cache in self.kv_cache.layers.values():
             cache.copy_(torch.randn_like(cache, dtype=like.dtype))
         self.inputs = replace(Inputs.zeros(2048, like), embedded=like[:2048])
-        self.arena = Arena(self.weights, layers * 2**28)
-        ranks = (8, 16, 32, 64)
-        self.batches = batches({r: place_adapters(self.arena, self.weights, r) for r in ranks})
+        counts = {8: 7, 16: 28, 32: 7, 64: 7}
+        packed = {rank: pack_adapter(self.weights, rank) for rank in counts}
+        self.arena = Arena(self.weights, sum(packed[r].nbytes * (counts[r] + 1) for r in counts))
+        placed = {r: [self.arena.put(packed[r]) for _ in range(counts[r])] for r in counts}
+        self.batches = batches(placed)
+        for spans in self.batches.values() if recurrent else ():
+            spans[:] = (structs.replace(s, state=StateSlots(i, i)) for i, s in enumerate(spans))
 
     def decoder(self, settings: str, sizes: tuple[int, ...] = (1, 8, 64, 2048)) -> GraphedDecoder:
         pairs = (pair.split("=") for pair in settings.split(",") if pair)
@@ -197,6 +213,7 @@ class Rig:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("settings", nargs="*", default=[""])
+    parser.add_argument("--shape", choices=SHAPES, default="7b")
     parser.add_argument("--layers", type=int, default=8)
     parser.add_argument("--kernels", action="store_true", help="also profile each batch")
     parser.add_argument("--model-impl", choices=["fused", "transformers"], default="fused")
@@ -207,9 +224,8 @@ def main() -> None:
     prefer_shared_memory()
     if options.deterministic:
         forbid_split_k()
-    rig = Rig(
-        options.layers, options.model_impl, options.weights, options.fp8_kv, options.deterministic
-    )
+    shape = replace(SHAPES[options.shape], num_hidden_layers=options.layers, vocab_size=4096)
+    rig = Rig(shape, options.model_impl, options.weights, options.fp8_kv, options.deterministic)
     print(*(f"{name:>12}" for name in rig.batches), "difference from the first")
     first = None
     for settings in options.settings:

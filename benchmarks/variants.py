@@ -1,6 +1,6 @@
 """These are the columns of the GPU comparison, and the servers that each column needs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from app.cli.bench.workloads import WORKLOADS, Workload
 from benchmarks.results import US
@@ -10,11 +10,10 @@ GIB = 2**30
 DEVICE_ROOM = 32
 """Every server keeps at most this many adapters on the device."""
 
-# These sizes are the 7B shape's, in GiB. They only decide which servers share the GPU.
-BF16, EIGHT_BITS, FOUR_BITS = 14.2, 8.2, 5.5
-RANK_16_ADAPTER = 0.076
+# These are the sizes of a format's weights, as shares of those in bf16.
+BF16, EIGHT_BITS, FOUR_BITS = 1.0, 0.58, 0.39
 OVERHEAD = 3.0
-"""This covers a server's CUDA context, graphs and activations."""
+"""This many GiB cover a server's CUDA context, graphs and activations."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +22,7 @@ class Variant:
     servers: dict[str, tuple[str, ...]]
     """This lists the workloads of each server, by the end of the server's name."""
     flags: tuple[str, ...] = ()
-    weights_gib: float = BF16
+    weights_share: float = BF16
     checkpoint: str | None = None
     """This names the format of a quantised copy of the model, which is served in its place."""
 
@@ -85,16 +84,46 @@ VARIANTS = {
 
 
 @dataclass(frozen=True)
+class Model:
+    """A model that can be measured. Its sizes are in GiB."""
+
+    layers: int
+    weights_gib: float
+    rank_16_gib: float
+    kv_cache_gib: float
+    """This holds 64 requests of 640 tokens, with their recurrent state."""
+    adapters: int = 128
+    """It has this many adapters of each kind, and no workload uses more."""
+    variants: tuple[str, ...] = ("vllm", "bf16")
+    workloads: tuple[str, ...] = (*_NO_ADAPTER, *_SHORT)
+    peer_flags: tuple[str, ...] = ()
+
+    def workload(self, name: str) -> Workload:
+        return replace(WORKLOADS[name], adapters=min(WORKLOADS[name].adapters, self.adapters))
+
+
+# The bundle of vLLM has no FlashInfer, whose kernel for this prefill is built at first use.
+_TEXT_ONLY = ("--language-model-only", "--gdn-prefill-backend", "triton")
+# They are named as in shapes.py.
+MODELS = {
+    "7b": Model(28, 14.2, 0.076, 3, variants=tuple(VARIANTS), workloads=tuple(WORKLOADS)),
+    "hybrid": Model(32, 16.7, 0.082, 8, adapters=32, peer_flags=_TEXT_ONLY),
+    "moe": Model(16, 19.8, 0.53, 2, adapters=16),
+}
+
+
+@dataclass(frozen=True)
 class ServerPlan:
     """A server is sized for all of its workloads, so that any later call can use it."""
 
     name: str
     variant: Variant
     workload_names: tuple[str, ...]
+    model: Model
 
     @property
     def workloads(self) -> list[Workload]:
-        return [WORKLOADS[name] for name in self.workload_names]
+        return [self.model.workload(name) for name in self.workload_names]
 
     @property
     def adapters(self) -> dict[str, int]:
@@ -112,27 +141,32 @@ class ServerPlan:
 
     @property
     def kv_cache_gib(self) -> float:
-        # In bf16, 3 GiB hold 56,000 tokens, and 64 requests of 640 fit. `long` needs 6.9 GiB.
-        size = 7.5 if "long" in self.workload_names else 3
+        # In bf16, `long` needs 6.9 GiB for the 7B shape.
+        size = 7.5 if "long" in self.workload_names else self.model.kv_cache_gib
         return size / 2 if self.variant.has_fp8_kv else size
 
     @property
     def adapter_gib(self) -> float:
         most = min(max(self.adapters.values(), default=0), DEVICE_ROOM)
         if self.variant.is_peer:  # Each of vLLM's places has room for the highest rank.
-            return most * RANK_16_ADAPTER * (4 if "mix" in self.adapters else 1)
+            return most * self.model.rank_16_gib * (4 if "mix" in self.adapters else 1)
         # The 32 adapters of `ranks` take 4.5 GiB.
         if max(self.adapters.values()) > DEVICE_ROOM or "mix" in self.adapters:
             return 5
-        return most * RANK_16_ADAPTER + 0.25
+        return most * self.model.rank_16_gib + 0.25
 
     @property
     def gpu_gib(self) -> float:
-        return self.variant.weights_gib + self.kv_cache_gib + self.adapter_gib + OVERHEAD
+        weights = self.model.weights_gib * self.variant.weights_share
+        return weights + self.kv_cache_gib + self.adapter_gib + OVERHEAD
 
 
-def plans_of(name: str, variant: Variant) -> list[ServerPlan]:
-    return [ServerPlan(name + end, variant, names) for end, names in variant.servers.items()]
+def plans_of(name: str, variant: Variant, model: Model = MODELS["7b"]) -> list[ServerPlan]:
+    plans = []
+    for end, names in variant.servers.items():
+        if own := tuple(one for one in names if one in model.workloads):
+            plans.append(ServerPlan(name + end, variant, own, model))
+    return plans
 
 
 def next_wave(waiting: list[ServerPlan], free_gib: float, *, idle: bool) -> list[ServerPlan]:
@@ -141,7 +175,7 @@ def next_wave(waiting: list[ServerPlan], free_gib: float, *, idle: bool) -> list
     loraplex's 16-bit servers differ by a few percent, so they wait until they can take turns. If
     they do not fit even an idle GPU, as many start as do.
     """
-    close = [p for p in waiting if not p.variant.is_peer and p.variant.weights_gib == BF16]
+    close = [p for p in waiting if not p.variant.is_peer and p.variant.weights_share == BF16]
     wave: list[ServerPlan] = []
     for plan in waiting:
         needed = plan.gpu_gib
