@@ -10,8 +10,6 @@ from engines.native.execution.state_cache import StateCache
 from engines.native.weights.delta_net import DeltaNet
 
 _OWN_ROWS = 2
-_PIECE = 32
-"""Eight threads load this many float32 values together."""
 _WARPS = 4
 _SEQUENCES = 64
 """`recur` has programs for at most this many sequences, since even an idle one takes time."""
@@ -38,8 +36,7 @@ def gated_delta(projected: Tensor, layer: DeltaNet, cache: StateCache, batch: Cu
     blocks = cdiv(spec.value_dim, _OWN_ROWS * lines)
     kernels.recur[blocks, spec.value_heads, min(batch.room_of("states"), _SEQUENCES)](
         out, mixed, gates, cache.states[layer.state_layer], sequences, batch.count_of("states"),
-        spec.key_dim**-0.5, *sizes, _OWN_ROWS, next_power_of_2(cdiv(spec.key_dim, _PIECE)),
-        lines, _PIECE, num_warps=_WARPS, **launch | {"enable_fp_fusion": True},
+        spec.key_dim**-0.5, *sizes, lines, _OWN_ROWS, num_warps=_WARPS, **launch,
     )  # fmt: skip
 
     kernels.gated_norm[rows, cdiv(spec.value_heads, _NORMED_HEADS)](

@@ -91,13 +91,14 @@ class CudaMoe:
             num_stages=tile.stages, num_warps=tile.warps, **batch.tuning.launch,
         )  # fmt: skip
         if batch.lora:
-            windows = cdiv(count, kernels.WINDOW.value)
-            runs = min(cdiv(_ADAPTING_PROGRAMS, windows), kernels.WINDOW.value)
+            window = _choose_window(count, experts, x)
+            windows = cdiv(count, window.rows)
+            runs = min(cdiv(_ADAPTING_PROGRAMS, windows), window.rows)
             kernels.adapt_experts[windows, runs, len(modules)](
                 out, x, self._arena, pairs.order, pairs.expert_ids, pairs.adapters,
                 batch.count_of("slots"), self._rows[modules[0]], pairs.expert_ids.shape[1],
-                pairs_in_a_row, outputs // len(modules), weight.inputs,
-                STEP=32 if x.dtype == torch.float32 else 256, **batch.tuning.launch,
+                pairs_in_a_row, outputs // len(modules), weight.inputs, window.rows, window.step,
+                num_stages=window.stages, num_warps=window.warps, **batch.tuning.launch,
             )  # fmt: skip
         return out
 
@@ -139,3 +140,9 @@ def _choose_tile(pairs: int, experts: int, x: Tensor, by_block: bool, tuning: Tu
     if pairs <= 16 * experts:
         return _Tile(16, 64, 128, stages=3)
     return _Tile(64, 128, BLOCK if by_block else 64, stages=3)
+
+
+def _choose_window(pairs: int, experts: int, x: Tensor) -> _Tile:
+    if x.dtype == torch.float32:
+        return _Tile(16, 32, 32, stages=1)
+    return _Tile(16, 256, 256, stages=3)

@@ -14,6 +14,8 @@ from engines.native.weights import delta_net
 
 NORM_EPS = tl.constexpr(delta_net.NORM_EPS)
 CONVOLVED_ROWS = tl.constexpr(tables.CONVOLVED_ROWS)
+PIECE = tl.constexpr(32)
+"""Eight threads load this many float32 values together."""
 
 
 @triton.jit
@@ -88,66 +90,102 @@ def convolve(
 
 
 @triton.jit
-def _token(mixed, gates, token, head, keys, values, KEY_HEADS, VALUE_HEADS, KEY_DIM, VALUE_DIM):
-    """Load a token's query, key, value, decay and rate for one head."""
-    at = mixed + token.to(tl.int64) * (2 * KEY_HEADS * KEY_DIM + VALUE_HEADS * VALUE_DIM)
-    of_queries = at + head // (VALUE_HEADS // KEY_HEADS) * KEY_DIM + keys
-    query = tl.load(of_queries, keys < KEY_DIM, other=0.0)
-    key = tl.load(of_queries + KEY_HEADS * KEY_DIM, keys < KEY_DIM, other=0.0)
-    of_values = at + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + values
-    value = tl.load(of_values, values < VALUE_DIM, other=0.0)
-    pair = gates + 2 * (token * VALUE_HEADS + head)
-    return query, key, value, tl.load(pair), tl.load(pair + 1)
+def _load_pieces(starts, mask, KEY_DIM: tl.constexpr):
+    """Load a vector of `KEY_DIM` values from each of `starts`, as a tuple of [starts, `PIECE`]."""
+    pieces = ()
+    for first in tl.static_range(0, KEY_DIM, PIECE):
+        dims = first + tl.arange(0, PIECE)[None, :]
+        pieces += (tl.load(starts[:, None] + dims, mask[:, None] & (dims < KEY_DIM), other=0.0),)
+    return pieces
 
 
 @triton.jit
-def _times(state, vector):
-    """Multiply each row of the state by a key or a query."""
-    return tl.sum(tl.sum(state * vector[None], axis=1), axis=2)
+def _store_state(slot, state, values, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr):
+    for own in tl.static_range(len(state)):
+        rows = values[:, None] + own
+        for piece in tl.static_range(len(state[own])):
+            dims = piece * PIECE + tl.arange(0, PIECE)[None, :]
+            mask = (rows < VALUE_DIM) & (dims < KEY_DIM)
+            tl.store(slot + rows * KEY_DIM + dims, state[own][piece], mask)
+
+
+@triton.jit
+def _load_token(
+    mixed, gates, token, head, values, KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexpr,
+    KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, OWN_ROWS: tl.constexpr,
+):  # fmt: skip
+    """Return a token's query, key, values, decay and rate for one head."""
+    at = mixed + token.to(tl.int64) * (2 * KEY_HEADS * KEY_DIM + VALUE_HEADS * VALUE_DIM)
+    of_query = at + head // (VALUE_HEADS // KEY_HEADS) * KEY_DIM + tl.zeros_like(values)
+    always = tl.full(values.shape, True, tl.int1)
+    query = _load_pieces(of_query, always, KEY_DIM)
+    key = _load_pieces(of_query + KEY_HEADS * KEY_DIM, always, KEY_DIM)
+    of_values, own_values = at + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + values, ()
+    for own in tl.static_range(OWN_ROWS):
+        own_values += (tl.load(of_values + own, values + own < VALUE_DIM, other=0.0),)
+    pair = gates + 2 * (token * VALUE_HEADS + head)
+    return query, key, own_values, tl.load(pair), tl.load(pair + 1)
+
+
+@triton.jit
+def _dot(left, right):
+    products = left[0] * right[0]
+    for piece in tl.static_range(1, len(left)):
+        products = tl.fma(left[piece], right[piece], products)
+    return tl.sum(products, axis=1)
+
+
+@triton.jit
+def _updated(rows, key, value, decay, rate):
+    """Apply the delta rule to some rows of the state."""
+    change, pieces = rate * (value - decay * _dot(rows, key)), ()
+    for piece in tl.static_range(len(rows)):
+        pieces += (tl.fma(change[:, None], key[piece], decay * rows[piece]),)
+    return pieces
 
 
 @triton.jit
 def recur(
     out, mixed, gates, states, sequences, sequence_count, query_scale,
     KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexpr, KEY_DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr, OWN_ROWS: tl.constexpr, PIECES: tl.constexpr, LINES: tl.constexpr,
-    PIECE: tl.constexpr, USE_PDL: tl.constexpr,
+    VALUE_DIM: tl.constexpr, LINES: tl.constexpr, OWN_ROWS: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
     """Grid: (blocks of the state's rows, value heads, sequences). Programs loop over the rest.
 
-    The state stays in registers as [`OWN_ROWS`, `PIECES`, `LINES`, `PIECE`]. Threads are spread
-    over the last two axes only. A row's sum is then mostly within one thread, and a thread uses
-    each part of a key that it loads for several rows.
+    The state stays in registers, as tiles of [`LINES`, `PIECE`]. The eight threads of a line have
+    `OWN_ROWS` whole rows, so sums are mostly within a thread, and a loaded key serves several.
     """
-    head, lines = tl.program_id(1), tl.arange(0, LINES)
-    values = (tl.program_id(0) * OWN_ROWS + tl.arange(0, OWN_ROWS))[:, None] * LINES + lines[None]
-    keys = tl.arange(0, PIECES)[:, None, None] * PIECE + tl.arange(0, PIECE)[None, None, :]
-    keys = tl.broadcast_to(keys, (PIECES, LINES, PIECE))
-    own = states + (head * VALUE_DIM + values)[:, None, :, None] * KEY_DIM + keys[None]
-    mask = (values < VALUE_DIM)[:, None, :, None] & (keys < KEY_DIM)[None]
-    slot_size = VALUE_HEADS * VALUE_DIM * KEY_DIM
+    head = tl.program_id(1)
+    values = (tl.program_id(0) * LINES + tl.arange(0, LINES)) * OWN_ROWS
+    first_slot, slot_size = states + head * VALUE_DIM * KEY_DIM, VALUE_HEADS * VALUE_DIM * KEY_DIM
     pdl_wait(USE_PDL)
     for sequence in range(tl.program_id(2), tl.load(sequence_count), tl.num_programs(2)):
         row, count, _, _ = record(sequences, 2 * sequence)
         source, target, snapshot, snapshot_rows = record(sequences, 2 * sequence + 1)
-        state = tl.load(own + source.to(tl.int64) * slot_size, mask & (source >= 0), other=0.0)
-        following = _token(
-            mixed, gates, row, head, keys, values, KEY_HEADS, VALUE_HEADS, KEY_DIM, VALUE_DIM
+        end, state = row + count, ()
+        for own in tl.static_range(OWN_ROWS):
+            starts = first_slot + source.to(tl.int64) * slot_size + (values + own) * KEY_DIM
+            state += (_load_pieces(starts, (values + own < VALUE_DIM) & (source >= 0), KEY_DIM),)
+        following = _load_token(
+            mixed, gates, row, head, values, KEY_HEADS, VALUE_HEADS, KEY_DIM, VALUE_DIM, OWN_ROWS
         )
-        for token in range(row, row + count):
-            query, key, value, decay, rate = following
-            following = _token(
-                mixed, gates, tl.minimum(token + 1, row + count - 1), head, keys, values,
-                KEY_HEADS, VALUE_HEADS, KEY_DIM, VALUE_DIM,
+        for token in range(row, end):
+            query, key, own_values, decay, rate = following
+            following = _load_token(
+                mixed, gates, tl.minimum(token + 1, end - 1), head, values,
+                KEY_HEADS, VALUE_HEADS, KEY_DIM, VALUE_DIM, OWN_ROWS,
             )  # fmt: skip
-            state *= decay
-            change = rate * (value - _times(state, key))
-            state = tl.fma(change[:, None, :, None], key[None], state)
-            at = out + (token * VALUE_HEADS + head).to(tl.int64) * VALUE_DIM + values
-            tl.store(at, _times(state, query) * query_scale, values < VALUE_DIM)
+            at, updated = out + (token * VALUE_HEADS + head).to(tl.int64) * VALUE_DIM + values, ()
+            for own in tl.static_range(OWN_ROWS):
+                updated += (_updated(state[own], key, own_values[own], decay, rate),)
+            state = updated
+            for own in tl.static_range(OWN_ROWS):
+                tl.store(at + own, _dot(state[own], query) * query_scale, values + own < VALUE_DIM)
             if token + 1 == row + snapshot_rows:
-                tl.store(own + snapshot.to(tl.int64) * slot_size, state, mask)
-        tl.store(own + target.to(tl.int64) * slot_size, state, mask)
+                slot = first_slot + snapshot.to(tl.int64) * slot_size
+                _store_state(slot, state, values, KEY_DIM, VALUE_DIM)
+        slot = first_slot + target.to(tl.int64) * slot_size
+        _store_state(slot, state, values, KEY_DIM, VALUE_DIM)
 
 
 @triton.jit

@@ -14,8 +14,6 @@ from engines.native.backends.cuda.kernels.lora import RANK_STEP
 from engines.native.lora import packing
 
 A_STRIDE, B_STRIDE = (tl.constexpr(packing.EXPERT_FIELDS.index(f"{f}_stride")) for f in "ab")
-WINDOW = tl.constexpr(16)
-"""`adapt_experts` looks at this many adjacent pairs of `order` at a time."""
 
 
 @triton.jit
@@ -127,12 +125,13 @@ def grouped_gemm(
 @triton.jit(do_not_specialize=["first_module", "top_k", "pairs_in_a_row"])
 def adapt_experts(
     out, x, arena, order, expert_ids, adapters, row_count, first_module, top_k, pairs_in_a_row,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, STEP: tl.constexpr, USE_PDL: tl.constexpr,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, WINDOW: tl.constexpr, STEP: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ):  # fmt: skip
     """Add the deltas to a result of `grouped_gemm`. Grid: (windows of pairs, runs, modules).
 
-    A run is those pairs of a window that have one expert and one adapter. Each module has
-    `OUTPUTS` columns of `out`.
+    A window is some adjacent pairs of `order`, and a run is those of them that have one expert and
+    one adapter. Each module has `OUTPUTS` columns of `out`.
     """
     pdl_wait(USE_PDL)
     places = tl.program_id(0) * WINDOW + tl.arange(0, WINDOW)
