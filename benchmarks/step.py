@@ -30,7 +30,7 @@ from engines.native.backends.cuda.ops import CudaOps
 from engines.native.backends.cuda.tuning import tune
 from engines.native.execution.batch import Inputs, Span
 from engines.native.execution.kv_cache import KVCache, KVScales
-from engines.native.execution.state_cache import StateCache
+from engines.native.execution.state_cache import BLOCK_TOKENS, StateCache
 from engines.native.lora.arena import Arena
 from engines.native.lora.packing import PackedAdapter, PlacedAdapter, pack
 from engines.native.lora.trial import trial_adapter
@@ -150,8 +150,8 @@ class Rig:
         self.weights, like = self.model.weights, self.model.weights.embedding
         recurrent = None
         if model.trace.delta_nets:
-            recurrent = StateCache(list(model.trace.delta_nets.values()), like, 64)
-            for tensor in *recurrent.histories, *recurrent.states:
+            recurrent = StateCache(list(model.trace.delta_nets.values()), like, 64, BLOCK_TOKENS)
+            for tensor in *recurrent.histories, *recurrent.pending, *recurrent.states:
                 tensor.normal_()
         scales: KVScales | None = {} if fp8_kv else None
         self.kv_cache = KVCache(

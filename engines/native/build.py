@@ -17,7 +17,7 @@ from engines.native.backends.cpu.build import Library
 from engines.native.device import choose_device
 from engines.native.execution.kv_cache import KVCache, KVScales
 from engines.native.execution.runner import ModelRunner
-from engines.native.execution.state_cache import StateCache
+from engines.native.execution.state_cache import StateCache, block_tokens_on
 from engines.native.lora.packing import pack
 from engines.native.lora.store import HostStore, SizeLimit
 from engines.native.memory import Budgets, least_quantized_bytes, split_memory
@@ -225,7 +225,8 @@ def _make_cache(
 ) -> KVCache:
     trace, pages, recurrent = model.trace, max(budgets.pages, PROOF_PAGES), None
     if trace.delta_nets:
-        recurrent = StateCache(list(trace.delta_nets.values()), like, budgets.state_slots)
+        layers, block_tokens = list(trace.delta_nets.values()), block_tokens_on(like.device)
+        recurrent = StateCache(layers, like, budgets.state_slots, block_tokens)
     return KVCache(
         trace.attentions, like, pages, budgets.page_size, budgets.max_length, fp8_scales, recurrent
     )

@@ -12,7 +12,7 @@ import torch
 from adapters.spec import ModelSpec
 from engines.native.execution.kv_cache import values_per_token
 from engines.native.execution.runner import SCORED_ROWS
-from engines.native.execution.state_cache import slot_bytes
+from engines.native.execution.state_cache import block_tokens_on, slot_bytes
 from engines.native.models.config import ModelConfig
 from engines.native.weights.delta_net import PROJECTIONS
 from engines.protocol import EngineConfig, StartupError
@@ -76,7 +76,7 @@ def split_memory(
     inner = max(module.inputs for module in spec.modules.values() if module.kind == "linear")
     for sizes in spec.experts.values():  # A token has a row in them for each of its experts.
         inner = max(inner, model.trace.top_k * (sizes.width + sizes.hidden))
-    for delta_net in model.trace.delta_nets.values():  # Its convolution's result is float32.
+    for delta_net in model.trace.delta_nets.values():
         inner = max(inner, sum(delta_net.projection_widths))
     activations = 3 * tokens * (3 * inner + 6 * embedding.outputs) * dtype.itemsize
     logits = 3 * (sequences + SCORED_ROWS) * spec.vocab * torch.float32.itemsize
@@ -98,7 +98,7 @@ def split_memory(
     kv_itemsize = 1 if config.kv_cache_dtype == "fp8" else dtype.itemsize
     page_bytes = values_per_token(model.trace.attentions) * kv_itemsize * page_size
     pages_each = math.ceil(length / page_size)
-    slot = slot_bytes(list(model.trace.delta_nets.values()), dtype)
+    slot = slot_bytes(list(model.trace.delta_nets.values()), dtype, block_tokens_on(device))
     adapters, kv = config.adapter_memory, config.kv_cache_memory
     if adapters is None:
         # A program that embeds the server can still load an adapter that no flag has named.

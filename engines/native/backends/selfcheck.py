@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from engines.native.backends.interface import LlamaOps
@@ -13,7 +14,7 @@ from engines.native.backends.reference.linear import ReferenceLinear
 from engines.native.backends.reference.ops import ReferenceOps
 from engines.native.execution.batch import Span
 from engines.native.execution.kv_cache import KVCache
-from engines.native.execution.state_cache import TRIAL_SLOTS
+from engines.native.execution.state_cache import BLOCK_TOKENS, TRIAL_SLOTS
 from engines.native.lora.packing import PackedAdapter, PlacedAdapter, pack
 from engines.native.lora.trial import trial_adapter
 from engines.native.sampling import sampler
@@ -30,7 +31,7 @@ _NARROW = 8
 """A row with fewer values may be near zero by chance, so it is measured against the largest row."""
 TRIAL_PAGES = 64
 """The check uses, and overwrites, at most this many pages at the start of the KV cache."""
-_TRIAL_STATES = StateSlots(0, 1, snapshot=2, snapshot_rows=1), StateSlots(3, 3), StateSlots(0, 4)
+_TRIAL_STATES = StateSlots(0, 1), StateSlots(3, 3), StateSlots(0, 4)
 """These are for the prefill chunk and the two decode rows."""
 
 
@@ -55,8 +56,11 @@ def trial_spans(
         end = min(start + count, len(free) * page_size, kv_cache.max_length)
         if end > 0:
             pages = array("i", [free.pop() for _ in range(-(-end // page_size))])
+            first = max(end - count, 0)
             state = _TRIAL_STATES[len(spans)] if kv_cache.recurrent else None
-            spans.append(Span(max(end - count, 0), min(count, end), pages, adapter, state=state))
+            if state and first < BLOCK_TOKENS <= end and not spans:
+                state = replace(state, snapshot=2, snapshot_rows=BLOCK_TOKENS - first)
+            spans.append(Span(first, end - first, pages, adapter, state=state))
     return spans
 
 
@@ -117,8 +121,8 @@ def _results(call: OpCall, ops: object, batch: Any, kv_cache: KVCache, rows: int
         cache = fill_at_random(kv_cache, attention.kv_layer, generator)
         history = cache.to(torch.float32, copy=True)
     if (layer := call.delta_net) and (recurrent := kv_cache.recurrent):
-        for layers in recurrent.histories, recurrent.states:
-            results.append(layers[layer.state_layer][:TRIAL_SLOTS].normal_(generator=generator))
+        for slots in recurrent.of_layer(layer.state_layer):
+            results.append(slots[:TRIAL_SLOTS].normal_(generator=generator))
     if (result := getattr(ops, call.op)(*arguments, batch)) is not None:
         results.append(result)
     if attention:

@@ -7,10 +7,10 @@ from operator import itemgetter
 from msgspec.structs import astuple
 
 from engines.native.execution.batch import Span, segment_rows
+from engines.native.execution.state_cache import BLOCK_TOKENS
 from engines.native.lora.packing import ALIGN
 
 RANK_STEP = 16
-CONVOLVED_ROWS = 16
 COLUMNS = 4
 """Kernels load this many int32 values at once, which is 16 bytes."""
 COUNTED = {
@@ -22,7 +22,7 @@ COUNTED = {
     "decodes": 2 * COLUMNS,
     "merges": COLUMNS,
     "states": 2 * COLUMNS,
-    "convolutions": COLUMNS,
+    "blocks": COLUMNS,
     "slots": 1,
 }
 """The kernels read how many entries these tables have. This gives the values in an entry."""
@@ -69,9 +69,12 @@ class Tables:
     merges: "array[int]" = field(default_factory=_ints)
     """The rows whose keys are split: (row, place of the first sums, stride, partitions)."""
     states: "array[int]" = field(default_factory=_ints)
-    """The sequences of a hybrid model: a tile of all their rows, then their `StateSlots`."""
-    convolutions: "array[int]" = field(default_factory=_ints)
-    """Their rows, `CONVOLVED_ROWS` at a time: (index in `states`, first of its rows, 0, 0)."""
+    """A hybrid model's sequences: (row, count, position, first block), then their `StateSlots`."""
+    blocks: "array[int]" = field(default_factory=_ints)
+    """Their blocks of tokens: (index in `states`, first of its rows, tokens, 0).
+
+    A block that begins with pending tokens has a negative first row.
+    """
     positions: "array[int]" = field(default_factory=_ints)
     slots: "array[int]" = field(default_factory=_ints)
     """The slot mapping: where in the KV cache each row's key and value go."""
@@ -107,13 +110,13 @@ class Tables:
         return tiles
 
     def add_states(self, spans: list[Span], sequences: list[Tile]) -> None:
-        """The sequences with the most rows go first, since each takes its rows one by one."""
+        """The sequences with the most rows go first, since each takes its blocks one by one."""
         pairs = sorted(zip(spans, sequences, strict=True), key=lambda pair: -pair[0].count)
         for index, (span, tile) in enumerate(pair for pair in pairs if pair[0].state):
             assert span.state
-            self.states.extend((*tile, *astuple(span.state)))
-            for first in range(0, span.count, CONVOLVED_ROWS):
-                self.convolutions.extend((index, first, 0, 0))
+            self.states.extend((*tile[:3], len(self.blocks) // COLUMNS, *astuple(span.state)))
+            for first in range(-(span.start % BLOCK_TOKENS), span.count, BLOCK_TOKENS):
+                self.blocks.extend((index, first, min(span.count - first, BLOCK_TOKENS), 0))
 
     def flatten(self, room: dict[str, int]) -> "array[int]":
         """Join the tables, each padded to its room. The pages come last and need no padding."""

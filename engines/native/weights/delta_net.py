@@ -39,6 +39,11 @@ class DeltaNetSpec:
         return [sum(self.widths), self.widths[-1], self.value_heads, self.value_heads]
 
     @property
+    def mixed_width(self) -> int:
+        """The delta rule takes this much for a token: its queries, keys, values, `b` and `a`."""
+        return sum(self.widths) + 2 * self.value_heads
+
+    @property
     def history_shape(self) -> tuple[int, int]:
         """A sequence keeps the convolution's inputs for its last few tokens."""
         return self.taps - 1, sum(self.widths)

@@ -10,7 +10,8 @@ from tests.support.quantized import quantize_checkpoint
 
 SAMPLED = {"temperature": 1.0, "top_p": 0.95, "seeds": (11,), "max_tokens": 70, "logprobs": 3}
 PROMPT = random_tokens(123)
-WIDE_HYBRID = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "num_experts": 16}
+WIDE_HYBRID = {"linear_key_head_dim": 128, "linear_value_head_dim": 64, "head_dim": 256}
+WIDE_HYBRID |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "num_experts": 16}
 WIDE_HYBRID |= {"moe_intermediate_size": 256, "shared_expert_intermediate_size": 256}
 
 

@@ -99,7 +99,9 @@ class CudaAttention:
         spec, cache = attention.spec, self._kv_cache.layers[attention.kv_layer]
         page_size = self._kv_cache.page_size
         key_scale, value_scale = self._kv_cache.scales(attention.kv_layer)
-        tile = tune_attention(spec, positions, stages, page_size, queries.itemsize)
+        tile = tune_attention(
+            spec, positions, stages, page_size, queries.itemsize, batch.tuning.card
+        )
         return {
             "cache": cache,
             "pages": batch.tables["pages"],

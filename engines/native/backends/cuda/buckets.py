@@ -12,9 +12,10 @@ from engines.native.backends.cuda.attention_plan import AttentionPlan
 from engines.native.backends.cuda.kernels.attention import TRAILER
 from engines.native.backends.cuda.kernels.lora import MAX_MODULES
 from engines.native.backends.cuda.tuning import DECODE_ROWS, Tuning, padded_head_dim, tile_positions
-from engines.native.backends.tables import COLUMNS, CONVOLVED_ROWS, COUNTED, RANK_STEP, Tables
+from engines.native.backends.tables import COLUMNS, COUNTED, RANK_STEP, Tables
 from engines.native.execution.batch import Span
 from engines.native.execution.kv_cache import KVCache
+from engines.native.execution.state_cache import BLOCK_TOKENS
 from engines.native.execution.transfer import staged
 from engines.native.weights.fp8 import FP8
 from engines.native.weights.layers import Weights
@@ -150,7 +151,7 @@ class Buckets:
             "decodes": COUNTED["decodes"] * (decode_tiles + plan.places),
             "merges": COLUMNS * min(rows, plan.places),
             "states": COUNTED["states"] * with_state,
-            "convolutions": with_state and COLUMNS * min(rows, with_state + rows // CONVOLVED_ROWS),
+            "blocks": with_state and COLUMNS * min(rows, 2 * with_state + rows // BLOCK_TOKENS),
             "positions": per_row,
             "slots": per_row,
             "extras": per_row,

@@ -5,43 +5,69 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from engines.native.backends.cuda.buckets import CudaBatch
+from engines.native.backends.cuda.kernels import convolution
 from engines.native.backends.cuda.kernels import delta_net as kernels
-from engines.native.execution.state_cache import StateCache
+from engines.native.execution.state_cache import BLOCK_TOKENS, StateCache
 from engines.native.weights.delta_net import DeltaNet
 
-_OWN_ROWS = 2
+_COLUMNS = 512
+_VALUES = 64
 _WARPS = 4
+_STAGES = 3
 _SEQUENCES = 64
 """`recur` has programs for at most this many sequences, since even an idle one takes time."""
 _NORMED_HEADS = 8
 
 
 def gated_delta(projected: Tensor, layer: DeltaNet, cache: StateCache, batch: CudaBatch) -> Tensor:
-    spec, rows, launch = layer.spec, len(projected), batch.tuning.launch
-    projected, sequences = projected.contiguous(), batch.tables["states"]
-    sizes = spec.key_heads, spec.value_heads, spec.key_dim, spec.value_dim
-    channels, values = sum(spec.widths), spec.widths[-1]
-
-    mixed = projected.new_empty(rows, channels, dtype=torch.float32)
-    gates = mixed.new_empty(rows, spec.value_heads, 2)
-    kernels.convolve[2 * spec.key_heads + spec.value_heads, batch.room_of("convolutions")](
-        mixed, gates, projected, layer.convolution, layer.decay, layer.dt_bias,
-        cache.histories[layer.state_layer], sequences,
-        batch.tables["convolutions"], batch.count_of("convolutions"), *sizes, spec.taps,
-        ROWS=next_power_of_2(spec.taps), BLOCK=next_power_of_2(max(spec.key_dim, spec.value_dim)),
-        num_warps=2, **launch,
-    )  # fmt: skip
-
-    out, lines = projected.new_empty(rows, values), _WARPS * 4
-    blocks = cdiv(spec.value_dim, _OWN_ROWS * lines)
-    kernels.recur[blocks, spec.value_heads, min(batch.room_of("states"), _SEQUENCES)](
-        out, mixed, gates, cache.states[layer.state_layer], sequences, batch.count_of("states"),
-        spec.key_dim**-0.5, *sizes, lines, _OWN_ROWS, num_warps=_WARPS, **launch,
-    )  # fmt: skip
-
-    kernels.gated_norm[rows, cdiv(spec.value_heads, _NORMED_HEADS)](
-        out, projected[:, channels:], layer.norm, batch.count_of("slots"), layer.eps,
+    """The tiles are the same in every bucket, which keeps the order of sums."""
+    assert cache.block_tokens == BLOCK_TOKENS
+    spec, projected = layer.spec, projected.contiguous()
+    out = _recur(_convolve(projected, layer, cache, batch), len(projected), layer, cache, batch)
+    kernels.gated_norm[len(out), cdiv(spec.value_heads, _NORMED_HEADS)](
+        out, projected[:, sum(spec.widths) :], layer.norm, batch.count_of("slots"), layer.eps,
         projected.shape[1], spec.value_heads, spec.value_dim, _NORMED_HEADS,
-        next_power_of_2(spec.value_dim), **launch,
+        next_power_of_2(spec.value_dim), **batch.tuning.launch,
+    )  # fmt: skip
+    return out
+
+
+def _convolve(projected: Tensor, layer: DeltaNet, cache: StateCache, batch: CudaBatch) -> Tensor:
+    spec, sequences = layer.spec, batch.tables["states"]
+    kept = cache.histories[layer.state_layer], cache.pending[layer.state_layer]
+    mixed = projected.new_empty(batch.room_of("blocks"), BLOCK_TOKENS, spec.mixed_width)
+    sizes = sum(spec.widths), spec.mixed_width, projected.shape[1], spec.taps
+    tile, parts = (next_power_of_2(spec.taps), _COLUMNS), cdiv(spec.mixed_width, _COLUMNS)
+    convolution.convolve[parts, len(mixed)](
+        mixed, projected, layer.convolution, *kept, sequences,
+        batch.tables["blocks"], batch.count_of("blocks"), *sizes, *tile, **batch.tuning.launch,
+    )  # fmt: skip
+    convolution.keep_last_tokens[parts, batch.room_of("states")](
+        *kept, mixed, projected, sequences, batch.count_of("states"), *sizes, *tile,
+        **batch.tuning.launch,
+    )  # fmt: skip
+    return mixed
+
+
+def _recur(
+    mixed: Tensor, rows: int, layer: DeltaNet, cache: StateCache, batch: CudaBatch
+) -> Tensor:
+    spec, launch = layer.spec, batch.tuning.launch
+    sizes, keys = (spec.key_heads, spec.value_heads, spec.key_dim), next_power_of_2(spec.key_dim)
+    keys = max(keys, 16)
+    matrices = mixed.new_empty(len(mixed), spec.value_heads, 2, BLOCK_TOKENS, BLOCK_TOKENS)
+    factors = mixed.new_empty(len(mixed), spec.value_heads, 4, BLOCK_TOKENS, dtype=torch.float32)
+    float32 = mixed.dtype == torch.float32  # That gets no tensor cores, and so has small tiles.
+    kernels.solve[spec.value_heads, len(mixed)](
+        matrices, factors, mixed, layer.decay, layer.dt_bias,
+        batch.tables["blocks"], batch.count_of("blocks"), spec.key_dim**-0.5,
+        *sizes, spec.mixed_width, keys, num_warps=4 if float32 else 1, **launch,
+    )  # fmt: skip
+    out, values = mixed.new_empty(rows, spec.widths[-1]), 16 if float32 else _VALUES
+    sequences = min(batch.room_of("states"), _SEQUENCES)
+    kernels.recur[cdiv(spec.value_dim, values), spec.value_heads, sequences](
+        out, cache.states[layer.state_layer], mixed, matrices, factors,
+        batch.tables["states"], batch.count_of("states"), *sizes, spec.value_dim, spec.mixed_width,
+        keys, values, STAGES=1 if float32 else _STAGES, num_warps=_WARPS, **launch,
     )  # fmt: skip
     return out

@@ -99,4 +99,4 @@ def _with_state(call: OpCall, ops: CudaOps, spans: list[Span]) -> list[Span]:
         getattr(ops, call.op)(*earlier, ops.prepare([before]))
         source = 0
     others = [replace(span, state=StateSlots(NO_SLOT, 1)) for span in others]
-    return [*others, replace(last, state=StateSlots(source, 0))]
+    return [*others, replace(last, start=len(projected), state=StateSlots(source, 0))]

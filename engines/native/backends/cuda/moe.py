@@ -145,4 +145,4 @@ def _choose_tile(pairs: int, experts: int, x: Tensor, by_block: bool, tuning: Tu
 def _choose_window(pairs: int, experts: int, x: Tensor) -> _Tile:
     if x.dtype == torch.float32:
         return _Tile(16, 32, 32, stages=1)
-    return _Tile(16, 256, 256, stages=3)
+    return _Tile(16, 256, 256, stages=4, warps=2)

@@ -132,7 +132,7 @@ def tile_positions(rows: int, specs: Iterable[AttentionSpec]) -> int:
 
 
 def tune_attention(
-    spec: AttentionSpec, positions: int, stages: int, page_size: int, itemsize: int
+    spec: AttentionSpec, positions: int, stages: int, page_size: int, itemsize: int, card: Card
 ) -> AttentionTile:
     """`itemsize` is that of the queries."""
     width = padded_head_dim(spec)
@@ -141,6 +141,8 @@ def tune_attention(
     if rows == width == 128:
         # Two such programs just fit on a multiprocessor, and one's dots hide the other's softmax.
         return AttentionTile(rows, width, keys, stages=2, warps=8, registers=128)
+    if width == 256 and itemsize == 2 and card.shared_bytes >= _HOPPER_SHARED_BYTES:
+        return AttentionTile(rows, width, keys, stages=3, warps=4)
     return AttentionTile(
         rows=rows,
         width=width,

@@ -1,7 +1,7 @@
 """A decoder and its KV cache without an engine around them, for the tests of the ops."""
 
 from engines.native.execution.kv_cache import KVCache
-from engines.native.execution.state_cache import StateCache
+from engines.native.execution.state_cache import BLOCK_TOKENS, StateCache
 from engines.native.models.config import read_config
 from engines.native.models.families import choose_decoder
 from engines.native.models.loader import load_model, open_tensors
@@ -25,5 +25,5 @@ def load_decoder(folder, device, dtype, page_size, lay_out=DenseWeight, fp8_scal
     like = decoder.weights.embedding
     attentions = model.trace.attentions
     delta_nets = list(model.trace.delta_nets.values())
-    recurrent = StateCache(delta_nets, like, 1) if delta_nets else None
+    recurrent = StateCache(delta_nets, like, 1, BLOCK_TOKENS) if delta_nets else None
     return decoder, KVCache(attentions, like, PAGES, page_size, MAX_LENGTH, fp8_scales, recurrent)

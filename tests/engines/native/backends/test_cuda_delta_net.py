@@ -16,11 +16,15 @@ pytestmark = [
 ]
 
 DTYPE = torch.bfloat16 if GPU else torch.float16
-LONG = 300 if GPU else 19
+LONG = 300 if GPU else 40
 BATCHES = [
-    {(0, LONG): StateSlots(NO_SLOT, 0, 1, 8), (70, 1): StateSlots(2, 2), (9, 2): StateSlots(3, 4)},
-    {(64, 5): StateSlots(0, 0, 1, 2), (70, 1): StateSlots(2, 3), (71, 1): StateSlots(2, 4)},
-    {(0, 1): StateSlots(NO_SLOT, 1)},
+    {
+        (0, LONG): StateSlots(NO_SLOT, 0, 1, 32),
+        (70, 1): StateSlots(2, 2),
+        (15, 2): StateSlots(3, 4),
+    },
+    {(62, 5): StateSlots(0, 0, 1, 2), (70, 1): StateSlots(2, 3), (79, 1): StateSlots(2, 4)},
+    {(0, 1): StateSlots(NO_SLOT, 1), (31, 1): StateSlots(2, 2), (32, 1): StateSlots(3, 3)},
 ]
 
 

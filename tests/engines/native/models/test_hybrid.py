@@ -70,7 +70,7 @@ def test_an_activated_lora_carries_the_state_over_to_its_adapted_rows(hybrid, mo
 
 def test_state_and_pages_share_the_budget_of_the_kv_cache(model):
     info = Driver(model, kv_cache_memory=2**18, max_model_len=256).info
-    slot = 2 * 4 * (3 * (2 * 24 + 32) + 4 * 8 * 12)
+    slot = 2 * 4 * (4 * (2 * 24 + 32) + 2 * 4 + 4 * 8 * 12)
     assert info.state_bytes == info.state_slots * slot
     assert 2**17 - slot < info.state_bytes <= 2**17
     assert 0.95 * 2**18 < info.state_bytes + info.kv_cache_bytes <= 2**18
