@@ -171,7 +171,7 @@ def _build(setup: Setup, progress: Report, wake: Wake) -> tuple[EngineCore, Engi
         adapters = AdapterCache(store, *tiers, config.max_loras, config.adapter_read_timeout)
         states = PagePool(budgets.state_slots, 1) if budgets.state_slots else None
         limits = budgets.max_sequences, budgets.max_tokens
-        scheduler = Scheduler(pool, *limits, model.rope_boundary, states)
+        scheduler = Scheduler(pool, *limits, model.rope_boundary, states, budgets.kv_layout.windows)
         eos = config.eos_token_ids
         return EngineCore(scheduler, adapters, runner, compiler, eos, time.monotonic, wake)
 
@@ -223,13 +223,12 @@ def _make_decoder(
 def _make_cache(
     model: ModelConfig, like: torch.Tensor, budgets: Budgets, fp8_scales: KVScales | None
 ) -> KVCache:
-    trace, pages, recurrent = model.trace, max(budgets.pages, PROOF_PAGES), None
+    trace, layout, recurrent = model.trace, budgets.kv_layout, None
+    sizes = max(budgets.pages, PROOF_PAGES * layout.groups), budgets.page_size, budgets.max_length
     if trace.delta_nets:
         layers, block_tokens = list(trace.delta_nets.values()), block_tokens_on(like.device)
         recurrent = StateCache(layers, like, budgets.state_slots, block_tokens)
-    return KVCache(
-        trace.attentions, like, pages, budgets.page_size, budgets.max_length, fp8_scales, recurrent
-    )
+    return KVCache(trace.attentions, like, *sizes, fp8_scales, recurrent, layout)
 
 
 def _make_backend(
@@ -289,7 +288,7 @@ def _describe(setup: Setup, budgets: Budgets, backend: Backend) -> EngineInfo:
         not_deterministic_because=reason,
         weight_bytes=budgets.weight_bytes,
         kv_cache_bytes=budgets.kv_bytes,
-        kv_cache_tokens=budgets.pages * budgets.page_size,
+        kv_cache_tokens=budgets.kv_tokens,
         kv_page_tokens=budgets.page_size,
         adapter_bytes=budgets.adapter_bytes,
         adapter_host_bytes=budgets.adapter_host_bytes,

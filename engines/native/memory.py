@@ -1,19 +1,22 @@
 """Splits memory between KV pages and adapters, where no flag says how."""
 
+import bisect
 import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import psutil
 import torch
 
 from adapters.spec import ModelSpec
-from engines.native.execution.kv_cache import values_per_token
+from engines.native.execution.kv_layout import KVLayout, choose_layout
 from engines.native.execution.runner import SCORED_ROWS
 from engines.native.execution.state_cache import block_tokens_on, slot_bytes
 from engines.native.models.config import ModelConfig
+from engines.native.scheduling.page_groups import most_pages
 from engines.native.weights.delta_net import PROJECTIONS
 from engines.protocol import EngineConfig, StartupError
 
@@ -31,6 +34,9 @@ class Budgets:
     max_length: int
     page_size: int
     pages: int
+    kv_layout: KVLayout
+    kv_tokens: int
+    """The cache holds this many tokens, if they are in sequences of `max_length`."""
     weight_bytes: int
     kv_bytes: int
     adapter_bytes: int
@@ -96,8 +102,12 @@ def split_memory(
         )
 
     kv_itemsize = 1 if config.kv_cache_dtype == "fp8" else dtype.itemsize
-    page_bytes = values_per_token(model.trace.attentions) * kv_itemsize * page_size
-    pages_each = math.ceil(length / page_size)
+    layout = KVLayout.plain(model.trace.attentions)
+    if not model.trace.delta_nets:
+        layout = choose_layout(model.trace.attentions, length, page_size, tokens)
+    page_bytes = layout.values_per_token * kv_itemsize * page_size
+    pages_for = partial(most_pages, windows=layout.windows, page_size=page_size, chunk=tokens)
+    pages_each = pages_for(length)
     slot = slot_bytes(list(model.trace.delta_nets.values()), dtype, block_tokens_on(device))
     adapters, kv = config.adapter_memory, config.kv_cache_memory
     if adapters is None:
@@ -120,9 +130,10 @@ def split_memory(
     promised = pages_each * page_bytes if config.max_model_len else 0
     slots = _state_slots(kv, slot, sequences, promised)
     pages = max(kv - slots * slot, 0) // page_bytes
-    if pages < (pages_each if config.max_model_len else 1):
+    max_length = bisect.bisect_right(range(1, length + 1), pages, key=pages_for)
+    if max_length < (config.max_model_len or 1):
         raise StartupError(
-            f"Too little memory: the KV cache holds {pages * page_size} tokens, not one sequence "
+            f"Too little memory: the KV cache holds {max_length} tokens, not one sequence "
             f"of {length}. Lower --max-model-len or --adapter-memory, or raise --kv-cache-memory."
         )
     adapter_host = config.adapter_host_memory
@@ -131,9 +142,11 @@ def split_memory(
     return Budgets(
         max_sequences=sequences,
         max_tokens=tokens,
-        max_length=min(length, pages * page_size),
+        max_length=max_length,
         page_size=page_size,
         pages=pages,
+        kv_layout=layout,
+        kv_tokens=pages * math.ceil(max_length / page_size) // pages_for(max_length) * page_size,
         weight_bytes=weights,
         kv_bytes=pages * page_bytes,
         adapter_bytes=adapters,

@@ -39,7 +39,7 @@ _LENGTHS = (24, 19)
 _CHUNKS = (5, 1, 9, 3, 1)
 _PAGES_EACH = 2
 PROOF_PAGES = _PAGES_EACH * len(_LENGTHS)
-"""The KV cache needs this many pages for the proof, however small its budget."""
+"""The KV cache needs this many pages in each group for the proof, however small its budget."""
 _TOLERANCE = 2e-3
 _ROUNDING_FACTOR = 4
 """Beyond the tolerance, we may be this many times as far from float32 as transformers is."""
@@ -146,7 +146,8 @@ class Proof:
                     continue
                 tokens += chunk
                 used = -(-(done[index] + len(chunk)) // budgets.page_size)
-                pages = array("i", range(_PAGES_EACH * index, _PAGES_EACH * index + used))
+                first, groups = _PAGES_EACH * index, budgets.kv_layout.groups
+                pages = array("i", range(first * groups, (first + used) * groups))
                 long_rope = boundary is not None and len(case.tokens) > boundary
                 own = adapter if case.adapted else None
                 state = None

@@ -1,6 +1,5 @@
 """Checks at start-up that each kernel agrees with its PyTorch op on this device."""
 
-from array import array
 from collections.abc import Iterable
 from typing import Any
 
@@ -55,7 +54,7 @@ def trial_spans(
     for adapter, start, count in [prefill, *decodes]:
         end = min(start + count, len(free) * page_size, kv_cache.max_length)
         if end > 0:
-            pages = array("i", [free.pop() for _ in range(-(-end // page_size))])
+            pages = kv_cache.in_every_group(free.pop() for _ in range(-(-end // page_size)))
             first = max(end - count, 0)
             state = _TRIAL_STATES[len(spans)] if kv_cache.recurrent else None
             if state and first < BLOCK_TOKENS <= end and not spans:
@@ -102,7 +101,8 @@ def check_sampler(sample: Sampler, vocab: int, device: torch.device) -> None:
 
 def fill_at_random(kv_cache: KVCache, kv_layer: int, generator: torch.Generator) -> Tensor:
     """Put random keys and values in a layer's trial pages, and return a view of those."""
-    cache = kv_cache.layers[kv_layer][:, :, : TRIAL_PAGES * kv_cache.page_size]
+    parts = kv_cache.layout.parts[kv_cache.layout.group_of(kv_layer)]
+    cache = kv_cache.layers[kv_layer][:, :, : TRIAL_PAGES * parts * kv_cache.page_size]
     for half, scale in zip(cache, kv_cache.scales(kv_layer), strict=True):
         noise = torch.randn(half.shape, generator=generator, device=half.device)
         half.copy_(kv_cache.as_stored(noise, scale))

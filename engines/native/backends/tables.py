@@ -4,6 +4,7 @@ from array import array
 from dataclasses import dataclass, field, fields
 from operator import itemgetter
 
+import numpy as np
 from msgspec.structs import astuple
 
 from engines.native.execution.batch import Span, segment_rows
@@ -23,7 +24,7 @@ COUNTED = {
     "merges": COLUMNS,
     "states": 2 * COLUMNS,
     "blocks": COLUMNS,
-    "slots": 1,
+    "positions": 1,
 }
 """The kernels read how many entries these tables have. This gives the values in an entry."""
 
@@ -63,7 +64,7 @@ class Tables:
     widened_attention: "array[int]" = field(default_factory=_ints)
     """More such tiles, which read a copy of `widened_pages`. Their last value indexes that."""
     widened_pages: "array[int]" = field(default_factory=_ints)
-    """The pages of an FP8 cache that are widened to 16 bits once, for many tiles to read."""
+    """These index the pages of an FP8 cache that are widened once, for many tiles to read."""
     decodes: "array[int]" = field(default_factory=_ints)
     """The jobs of decode attention: a tile, then (first key, end of keys, place for sums, 0)."""
     merges: "array[int]" = field(default_factory=_ints)
@@ -77,11 +78,11 @@ class Tables:
     """
     positions: "array[int]" = field(default_factory=_ints)
     slots: "array[int]" = field(default_factory=_ints)
-    """The slot mapping: where in the KV cache each row's key and value go."""
+    """Each group's slot mapping: where in the KV cache each row's key and value go."""
     extras: "array[int]" = field(default_factory=_ints)
     """Each row's adapter if that has gains or biases, else 0."""
     pages: "array[int]" = field(default_factory=_ints)
-    """The page tables of all sequences, one after another."""
+    """The page tables of all sequences, one after another. An index covers all groups."""
 
     def add_adapters(self, spans: list[Span], tile_rows: int) -> None:
         for segment in segment_rows([(span.adapter, span.count) for span in spans]):
@@ -95,18 +96,26 @@ class Tables:
                 for first_rank in range(0, rank, RANK_STEP):
                     self.items.extend((row, count, adapter, first_rank))
 
-    def add_sequences(self, spans: list[Span], page_size: int) -> list[Tile]:
-        """Return one tile for all the rows of each span."""
-        tiles = []
+    def add_sequences(
+        self, spans: list[Span], page_size: int, parts: tuple[int, ...], room: int
+    ) -> list[Tile]:
+        """Return one tile for all the rows of each span.
+
+        `parts` is that of `KVLayout`, and each group's slots are padded to `room`.
+        """
+        tiles, first_pages = [], _ints()
         for span in spans:
-            start, end = span.start, span.start + span.count
-            tiles.append((len(self.positions), span.count, start, len(self.pages)))
-            self.positions.extend(range(start, end))
-            for index in range(start // page_size, (end - 1) // page_size + 1):
-                shift = (span.page_table[index] - index) * page_size
-                low, high = max(start, index * page_size), min(end, (index + 1) * page_size)
-                self.slots.extend(range(low + shift, high + shift))
+            first_page = len(self.pages) // len(parts)
+            tiles.append((len(self.positions), span.count, span.start, first_page))
+            self.positions.extend(range(span.start, span.start + span.count))
+            first_pages += array("i", [first_page]) * span.count
             self.pages += span.page_table
+        pages = np.asarray(self.pages).reshape(-1, len(parts))
+        pages *= np.array(parts, np.int32)  # This changes the table itself.
+        indices, offsets = np.divmod(np.asarray(self.positions), page_size)
+        slots = np.zeros((len(parts), room), np.int32)
+        slots[:, : len(offsets)] = pages[indices + np.asarray(first_pages)].T * page_size + offsets
+        self.slots.frombytes(slots.tobytes())
         return tiles
 
     def add_states(self, spans: list[Span], sequences: list[Tile]) -> None:

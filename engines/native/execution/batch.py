@@ -21,6 +21,7 @@ class Span(Struct, frozen=True):
     """The position of its first row."""
     count: int
     page_table: "array[int]"
+    """With several groups of layers, it is laid out as `scheduling/page_groups.py` says."""
     adapter: PlacedAdapter | None
     long_rope: bool = False
     """True if the sequence is past LongRoPE's boundary."""

@@ -67,7 +67,7 @@ class ModelRunner:
             pages, adapter = sequence.page_table, _adapter(chunk)
             spans.append(Span(chunk.start, count, pages, adapter, sequence.long_rope, chunk.state))
         keys, settings, filtered = _sampling_settings(batch)
-        copies = [page for pair in batch.copies.values() for page in pair]
+        copies = [page for pairs in batch.copies.values() for pair in pairs for page in pair]
         vectors = upload(
             self._device,
             *(tokens, *_positions(spans)),

@@ -2,6 +2,7 @@
 
 from array import array
 
+from engines.native.scheduling.page_groups import NO_PAGE
 from engines.native.scheduling.page_shares import PageShares
 from engines.native.scheduling.pages import PagePool
 from engines.native.scheduling.sequence import ScheduledBatch, Sequence
@@ -29,6 +30,10 @@ class KVManager:
             return False
         return sequence.num_tokens + sequence.num_pending_tokens > self._rope_boundary
 
+    def pages_for(self, tokens: int) -> int:
+        """Return the most pages that a sequence of this many tokens holds."""
+        return self.pool.needed(tokens)
+
     def uncached_tokens(self, sequence: Sequence) -> int:
         """Return how many tokens a sequence without pages would have to compute."""
         return sequence.num_tokens - len(self._cached_pages(sequence)) * self.pool.page_size
@@ -41,13 +46,12 @@ class KVManager:
             return False
         pool.share(cached)
         sequence.page_table = array("i", cached + [pool.take() for _ in range(missing)])
-        sequence.num_cached_pages = len(cached)
-        sequence.num_computed_tokens = len(cached) * pool.page_size
-        self.shares.recount(sequence)
-        reused = sequence.count_prompt(sequence.num_computed_tokens)
-        batch.cached_prompt += reused
-        sequence.seq_group.cached_tokens += reused
+        self._begin(sequence, len(cached), batch)
         return True
+
+    def writable_tokens(self, sequence: Sequence) -> int:
+        """Return how many more tokens of its prefill have their pages."""
+        return sequence.num_tokens - sequence.num_computed_tokens
 
     def make_writable(self, sequence: Sequence, batch: ScheduledBatch) -> bool:
         """Give its next position a page of its own. Return False if none is free."""
@@ -62,7 +66,7 @@ class KVManager:
             self.shares.recount(sequence)
         else:  # The choices of a prompt share its last, partial page, so copy it on write.
             shared, pages[index] = pages[index], pool.take()
-            batch.copies[sequence] = shared, pages[index]
+            batch.copies[sequence] = [(shared, pages[index])]
             pool.release([shared])
         return True
 
@@ -71,15 +75,14 @@ class KVManager:
         size = self.pool.page_size
         full = min(sequence.num_computed_tokens, sequence.num_tokens) // size
         while sequence.num_cached_pages < full:
-            index = sequence.num_cached_pages
-            self.pool.cache_page(sequence.page_table[index], sequence.page_hash(index, size))
+            self._cache_page(sequence, sequence.num_cached_pages)
             sequence.num_cached_pages += 1
 
     def fork(self, leader: Sequence, batch: ScheduledBatch) -> list[Sequence]:
         """Start the prompt's other choices on the pages of the one that has computed it."""
         forks, leader.forks = leader.forks, []
         for fork in forks:
-            self.pool.share(leader.page_table)
+            self.pool.share(_held(leader))
             fork.page_table, fork.page_hashes = leader.page_table[:], leader.page_hashes[:]
             fork.num_computed_tokens = fork.num_counted_tokens = leader.num_computed_tokens
             fork.num_cached_pages = leader.num_cached_pages
@@ -89,26 +92,48 @@ class KVManager:
         return forks
 
     def release(self, sequence: Sequence) -> None:
-        """Give back a sequence's pages. Nothing else releases them."""
+        """Give back a sequence's pages."""
         if sequence.page_table:
-            self.pool.release(sequence.page_table)
+            self.pool.release(_held(sequence))
             sequence.page_table = array("i")
             sequence.num_computed_tokens = 0
             self.shares.recount(sequence)
 
+    def begin_pass(self) -> None:
+        """The scheduler calls this before it fills a batch."""
+
     def end_pass(self, batch: ScheduledBatch) -> None:
         """The scheduler calls this once the batch has all its chunks."""
 
-    def _cached_pages(self, sequence: Sequence) -> list[int]:
+    def _begin(self, sequence: Sequence, cached_pages: int, batch: ScheduledBatch) -> None:
+        sequence.num_cached_pages = cached_pages
+        sequence.num_computed_tokens = cached_pages * self.pool.page_size
+        self.shares.recount(sequence)
+        reused = sequence.count_prompt(sequence.num_computed_tokens)
+        batch.cached_prompt += reused
+        sequence.seq_group.cached_tokens += reused
+
+    def _cache_page(self, sequence: Sequence, index: int) -> None:
+        page_hash = sequence.page_hash(index, self.pool.page_size)
+        self.pool.cache_page(sequence.page_table[index], page_hash)
+
+    def _reusable_pages(self, sequence: Sequence) -> int:
+        """Return how many of its first pages may come from the prefix cache."""
         if self.crosses_rope_boundary(sequence):
             sequence.use_long_rope()
-        pool, prompt = self.pool, len(sequence.prompt)
         reusable = sequence.num_tokens - 1  # The last token must run, to give logits.
-        if sequence.sampling.prompt_logprobs and sequence.num_counted_tokens < prompt:
+        if sequence.sampling.prompt_logprobs and sequence.num_counted_tokens < len(sequence.prompt):
             reusable = sequence.num_counted_tokens
+        return reusable // self.pool.page_size
+
+    def _cached_pages(self, sequence: Sequence) -> list[int]:
         cached: list[int] = []
-        for index in range(reusable // pool.page_size):
-            if (page := pool.find(sequence.page_hash(index, pool.page_size))) is None:
+        for index in range(self._reusable_pages(sequence)):
+            if (page := self.pool.find(sequence.page_hash(index, self.pool.page_size))) is None:
                 break
             cached.append(page)
         return cached
+
+
+def _held(sequence: Sequence) -> list[int]:
+    return [page for page in sequence.page_table if page != NO_PAGE]

@@ -2,7 +2,8 @@
 
 Preemption throws work away, so there are only these reasons for it:
 
-- A sequence in decode needs its next page. Whoever holds most gives way.
+- A running sequence needs its next page. Whoever holds most gives way.
+- A prefill's sliding window needs pages that a prefill behind it still shares.
 - A sequence would start, and others hold far more pages than its owners would then have.
 - A sequence is next to start, and its own tenant's less urgent requests hold pages.
 - It is a waiting sequence's turn. Turns are spaced out, so that they cost a bounded share of the
@@ -74,7 +75,7 @@ class PageLine:
         return sequence
 
     def grow(self, sequence: Sequence, batch: ScheduledBatch) -> None:
-        """Preempt until a sequence in decode has its next page, or has been preempted itself."""
+        """Preempt until a running sequence has its next page, or has been preempted itself."""
         shares, seq_group = self._kv.shares, sequence.seq_group
         while sequence.page_table and not self._kv.make_writable(sequence, batch):
             rivals = shares.rivals(seq_group, lambda own: own + 1)
@@ -82,6 +83,26 @@ class PageLine:
             own = reversed(shares.held_by(seq_group))
             scheduled = _scheduled(batch)
             self._evict(next(s for s in chain(others, own) if s not in scheduled), batch)
+
+    def unblock(self, sequence: Sequence, batch: ScheduledBatch) -> bool:
+        """Find pages for a prefill whose window cannot move on. Return False if it must wait.
+
+        Other prefills may hold the pages that it has left behind. The one that is furthest goes on,
+        since they could otherwise throw each other's work away for ever.
+        """
+        done, scheduled = sequence.num_computed_tokens, _scheduled(batch)
+        if sequence in scheduled:
+            return False
+        while not self._kv.make_writable(sequence, batch):
+            prefills = [s for s in self._kv.shares.everyone() if s is s.seq_group.prefilling]
+            behind = [s for s in prefills if s is not sequence and s.num_computed_tokens <= done]
+            if not behind:
+                self.grow(sequence, batch)
+                break
+            if (victim := next((s for s in behind if s not in scheduled), None)) is None:
+                return False
+            self._evict(victim, batch)
+        return True
 
     def end_pass(self, batch: ScheduledBatch, sampled: int) -> None:
         self._sampled += sampled
@@ -124,7 +145,7 @@ class PageLine:
 
     def _take_share(self, sequence: Sequence, batch: ScheduledBatch) -> bool:
         """Start it even ahead of the line, if a rival holds far more than its owners then would."""
-        needed = self._kv.pool.needed(sequence.num_tokens)
+        needed = self._kv.pages_for(sequence.num_tokens)
 
         def least(own: int) -> int:
             return FAR_MORE * (own + needed)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import cast
 
+from engines.native.scheduling.page_groups import NO_PAGE
 from engines.native.scheduling.sequence import Sequence, SequenceGroup
 
 TENANT_MARGIN = 1.1
@@ -42,7 +43,7 @@ class PageShares:
         return len(self._root.parts)
 
     def recount(self, sequence: Sequence) -> None:
-        """Call this whenever the length of the sequence's page table has changed."""
+        """Call this whenever the number of the sequence's pages has changed."""
         owners, flows = sequence.seq_group.owners, [self._root]
         for key in owners:
             if key not in flows[-1].parts:
@@ -50,7 +51,8 @@ class PageShares:
             flows.append(flows[-1].parts[key])
         if sequence not in flows[-1].sequences:
             flows[1].weight = sequence.seq_group.request.tenant_weight
-        request, pages = flows[-1], len(sequence.page_table)
+        request, table = flows[-1], sequence.page_table
+        pages = len(table) - table.count(NO_PAGE)
         change = pages - request.sequences.get(sequence, 0)
         request.sequences[sequence] = pages
         if not pages:
@@ -69,6 +71,10 @@ class PageShares:
                 return {}
             flow = flow.parts[key]
         return flow.sequences
+
+    def everyone(self) -> Iterator[Sequence]:
+        """Yield all sequences that have pages, those of the richest owners first."""
+        return _richest_first([self._root])
 
     def tenants_share(self, seq_group: SequenceGroup) -> float:
         """Return the pages that the request's tenant holds for each unit of its weight."""

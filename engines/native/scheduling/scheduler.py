@@ -11,12 +11,14 @@ pages can change hands at once, without waiting for the step that last used them
 from collections import Counter
 
 from engines.native.scheduling.kv_manager import KVManager
+from engines.native.scheduling.page_groups import ONE_GROUP, Windows
 from engines.native.scheduling.page_line import PageLine
 from engines.native.scheduling.pages import PagePool
 from engines.native.scheduling.queue import WaitQueue
 from engines.native.scheduling.round_robin import RoundRobin
 from engines.native.scheduling.sequence import Chunk, ScheduledBatch, Sequence, SequenceGroup
 from engines.native.scheduling.state_manager import StateManager
+from engines.native.scheduling.window_manager import WindowManager
 
 _PARKED_IN_A_PASS = 16
 """At most this many requests are found to lack pages in one pass, which bounds its cost."""
@@ -31,6 +33,7 @@ class Scheduler:
         max_tokens: int,
         rope_boundary: int | None = None,
         states: PagePool | None = None,
+        windows: Windows = ONE_GROUP,
     ) -> None:
         """A sequence that grows past `rope_boundary` tokens is recomputed, as LongRoPE needs.
 
@@ -40,9 +43,11 @@ class Scheduler:
         self._max_sequences = max_sequences
         self._max_tokens = max_tokens
         self._has_rope_boundary = rope_boundary is not None
-        self._kv = (
-            StateManager(pool, states, rope_boundary) if states else KVManager(pool, rope_boundary)
-        )
+        self._kv = KVManager(pool, rope_boundary)
+        if states:
+            self._kv = StateManager(pool, states, rope_boundary)
+        elif windows != ONE_GROUP:
+            self._kv = WindowManager(pool, windows, max_tokens, rope_boundary)
         self._prefill = WaitQueue()
         self._decode = RoundRobin()
         self._page_line = PageLine(self._kv, self._preempt)
@@ -88,6 +93,7 @@ class Scheduler:
     def schedule(self) -> ScheduledBatch:
         batch = ScheduledBatch()
         self._passes += 1
+        self._kv.begin_pass()
         self._return_preempted()
         # When both want more than there is, prefill and decode each get half of the pass. An odd
         # place goes to them in turn, so that both advance even if the pass has only one.
@@ -152,7 +158,11 @@ class Scheduler:
                 self._prefill.discard(seq_group)
                 parked += 1
                 continue
-            chunk = self._add_chunk(sequence, batch, tokens - batch.tokens)
+            if not (writable := self._kv.writable_tokens(sequence)):
+                if self._page_line.unblock(sequence, batch):
+                    continue
+                break
+            chunk = self._add_chunk(sequence, batch, min(tokens - batch.tokens, writable))
             if chunk.sampled_seqs:
                 seq_group.prefilling = None
                 if sequence.wants_token:

@@ -186,7 +186,7 @@ class Chunk(Struct):
 class ScheduledBatch:
     chunks: list[Chunk] = field(default_factory=list)
     """Chunks with the same adapter are adjacent."""
-    copies: dict[Sequence, tuple[int, int]] = field(default_factory=dict)
+    copies: dict[Sequence, list[tuple[int, int]]] = field(default_factory=dict)
     """The (source, target) pages to copy before the pass, by the sequence that will write there."""
     classified: list[Sequence] = field(default_factory=list)
     """Those of the sampled sequences whose last row goes through a classifier head."""

@@ -27,7 +27,9 @@ class CpuBatch:
     tables: Tables
     adapters: "array[int]"
     lora_tiles: "array[int]"
-    query_tiles: "array[int]"
+    page_tables: "list[array[int]]"
+    query_tiles: "list[array[int]]"
+    """These two are for each group of the KV cache."""
     gemm_out: Tensor
     """This has room for the result of any layer's base GEMM."""
     scratch: Tensor  # [threads, what `attend` needs]
@@ -79,6 +81,7 @@ class CpuOps:
         self._widest = max(sum(linear.widths) for linear in weights.linears)
         self._rows = table_rows(weights.spec)
         self._page_size = kv_cache.page_size
+        self._layout = kv_cache.layout
         self._caches = kv_cache.layers
         self._cache_shape = spec.kv_heads, spec.head_dim, kv_cache.slots
 
@@ -92,17 +95,21 @@ class CpuOps:
                     lora_tiles.extend((address, row, min(LORA_ROWS, segment.end - row)))
             adapters += array("q", [address]) * (segment.end - segment.start)
 
-        spec, tables, query_tiles = self._spec, Tables(), array("q")
+        spec, tables, groups = self._spec, Tables(), self._layout.groups
         positions = max(1, _TILE_QUERIES // spec.group)
-        sequences = tables.add_sequences(spans, self._page_size)
+        sequences = tables.add_sequences(spans, self._page_size, self._layout.parts, len(adapters))
+        page_tables = [tables.pages[group::groups] for group in range(groups)]
+        query_tiles = [array("q") for _ in page_tables]
         for row, count, position, pages in cut_into_tiles(sequences, positions):
-            query_tiles.extend((_address(tables.pages) + 4 * pages, row, count, position))
+            for own, table in zip(query_tiles, page_tables, strict=True):
+                own.extend((_address(table) + 4 * pages, row, count, position))
         queries = spec.group * min(positions, max(span.count for span in spans))
-        keys = self._page_size * max(len(span.page_table) for span in spans)
+        keys = self._page_size * max(len(span.page_table) for span in spans) // groups
         return CpuBatch(
             tables,
             adapters,
             lora_tiles,
+            page_tables,
             query_tiles,
             gemm_out=torch.empty(len(adapters), self._widest),
             scratch=torch.empty(torch.get_num_threads(), queries * (2 * spec.head_dim + keys)),
@@ -114,10 +121,11 @@ class CpuOps:
     def qkv_rope_store(self, x: Tensor, qkv: QkvProjection, batch: CpuBatch) -> Tensor:
         rows, tables, q_norm = x.shape[0], batch.tables, qkv.q_norm
         out = x.new_empty((rows, qkv.linear.widths[0]))
+        slots = _address(tables.slots) + 4 * rows * self._layout.group_of(qkv.attention.kv_layer)
         self._kernels.rotate_and_store(
             out.data_ptr(), self._caches[qkv.attention.kv_layer].data_ptr(),
             self._gemm(x, qkv.linear, batch), rows,
-            qkv.rope.data_ptr(), _address(tables.positions), _address(tables.slots),
+            qkv.rope.data_ptr(), _address(tables.positions), slots,
             *(norm and norm.weight.data_ptr() for norm in (q_norm, qkv.k_norm)),
             _address(batch.adapters), self._rows[q_norm.module] if q_norm else 0,
             q_norm.spec.eps if q_norm else 0, self._spec.heads, *self._cache_shape,
@@ -126,9 +134,10 @@ class CpuOps:
 
     def attend(self, queries: Tensor, attention: Attention, batch: CpuBatch) -> Tensor:
         out, (threads, room) = torch.empty_like(queries), batch.scratch.shape
+        tiles = batch.query_tiles[self._layout.group_of(attention.kv_layer)]
         self._kernels.attend(
             out.data_ptr(), queries.data_ptr(), self._caches[attention.kv_layer].data_ptr(),
-            _address(batch.query_tiles), len(batch.query_tiles) // 4, batch.scratch.data_ptr(),
+            _address(tiles), len(tiles) // 4, batch.scratch.data_ptr(),
             room, threads, attention.spec.window or _NO_WINDOW, self._spec.group,
             *self._cache_shape, self._page_size,
         )  # fmt: skip

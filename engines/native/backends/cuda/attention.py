@@ -31,8 +31,9 @@ class CudaAttention:
 
     def store(self, keys: Tensor, values: Tensor, attention: Attention, batch: CudaBatch) -> None:
         spec, cache = attention.spec, self._kv_cache.layers[attention.kv_layer]
+        slots = batch.slots_of(self._kv_cache.layout.group_of(attention.kv_layer))
         store_kv[len(keys), spec.kv_heads](
-            cache, keys, values, batch.tables["slots"], batch.count_of("slots"), cache.shape[2],
+            cache, keys, values, slots, batch.count_of("positions"), cache.shape[2],
             *self.gains(attention), *keys.stride(), *values.stride(),
             KV_HEADS=spec.kv_heads, DIM=spec.head_dim, BLOCK=next_power_of_2(spec.head_dim),
             num_warps=1, **batch.tuning.launch,
@@ -86,11 +87,16 @@ class CudaAttention:
         slots = batch.attention_plan.widened_pages * page_size
         widened = batch.widened[: 2 * heads * slots * head_dim].view(2, heads, slots, head_dim)
         widen_pages[2 * heads, _WIDEN_PROGRAMS](
-            widened, cache, batch.tables["widened_pages"], batch.count_of("widened_pages"),
-            slots, cache_slots, DIM=head_dim, PAGE=page_size,
+            widened, cache, self._pages(attention, batch), batch.tables["widened_pages"],
+            batch.count_of("widened_pages"), slots, cache_slots,
+            DIM=head_dim, PAGE=page_size, KV_GROUPS=self._kv_cache.layout.groups,
             BLOCK=next_power_of_2(page_size * head_dim), num_warps=8,
         )  # fmt: skip
         return widened
+
+    def _pages(self, attention: Attention, batch: CudaBatch) -> Tensor:
+        """Return the page tables from the first entry of this layer's group."""
+        return batch.tables["pages"][self._kv_cache.layout.group_of(attention.kv_layer) :]
 
     def _arguments(
         self, queries: Tensor, attention: Attention, batch: CudaBatch, positions: int, stages: int
@@ -104,7 +110,7 @@ class CudaAttention:
         )
         return {
             "cache": cache,
-            "pages": batch.tables["pages"],
+            "pages": self._pages(attention, batch),
             "sinks": attention.sinks,
             "cache_slots": cache.shape[2],
             "window": spec.window or _NO_WINDOW,
@@ -115,6 +121,7 @@ class CudaAttention:
             "DIM": spec.head_dim,
             "BLOCK": tile.width,
             "PAGE": page_size,
+            "KV_GROUPS": self._kv_cache.layout.groups,
             "KEYS": tile.keys,
             "ROWS": tile.rows,
             "SOFTCAP": (spec.softcap or 0.0) * _LOG2_E,

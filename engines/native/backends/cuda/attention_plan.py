@@ -63,7 +63,7 @@ class AttentionPlan:
             worthwhile = count > _WIDEN_TILES * self.prefill_positions
             if worthwhile and used + pages <= self.widened_pages:
                 widened.append((row, count, start, used))
-                tables.widened_pages += tables.pages[first_page : first_page + pages]
+                tables.widened_pages.extend(range(first_page, first_page + pages))
             else:
                 in_place.append((row, count, start, first_page))
         for table, own in (tables.attention, in_place), (tables.widened_attention, widened):

@@ -60,6 +60,9 @@ class CudaBatch:
         """Return the most entries that this table can have."""
         return len(self.tables[table]) // COUNTED[table]
 
+    def slots_of(self, group: int) -> Tensor:
+        return self.tables["slots"][group * self.room_of("positions") :]
+
     def programs(self, per_row: int = 1) -> int:
         """Return the grid's size along its axis of tiles or items. Programs loop over the rest."""
         spare = self.tuning.spare_programs if self.lora else 0
@@ -110,7 +113,8 @@ class Buckets:
         lora = any(span.adapter for span in spans)
         batch, tables = self._batches[rows, lora], Tables()
         tables.add_adapters(spans, batch.tuning.tile_rows)
-        sequences = tables.add_sequences(spans, self._kv_cache.page_size)
+        page_size, parts = self._kv_cache.page_size, self._kv_cache.layout.parts
+        sequences = tables.add_sequences(spans, page_size, parts, batch.room_of("positions"))
         batch.attention_plan.fill(tables, sequences)
         if self._kv_cache.recurrent:
             tables.add_states(spans, sequences)
@@ -138,6 +142,7 @@ class Buckets:
         if plan.prefill_positions:
             prefill_tiles, decode_tiles = sequences + rows // plan.prefill_positions, sequences
         items = tiles + spare_items if lora else 0
+        groups = self._kv_cache.layout.groups
         with_state = sequences if self._kv_cache.recurrent else 0
         # Every table starts on 16 bytes, as the kernels assume.
         per_row = COLUMNS * cdiv(rows, COLUMNS)
@@ -153,9 +158,9 @@ class Buckets:
             "states": COUNTED["states"] * with_state,
             "blocks": with_state and COLUMNS * min(rows, 2 * with_state + rows // BLOCK_TOKENS),
             "positions": per_row,
-            "slots": per_row,
+            "slots": groups * per_row,
             "extras": per_row,
-            "pages": sequences * cdiv(self._kv_cache.max_length, self._kv_cache.page_size),
+            "pages": groups * sequences * cdiv(self._kv_cache.max_length, self._kv_cache.page_size),
         }
         buffer = share("tables", sum(room.values()), torch.int32)
         views = buffer[: sum(room.values())].split(list(room.values()))

@@ -25,7 +25,7 @@ def gated_delta(projected: Tensor, layer: DeltaNet, cache: StateCache, batch: Cu
     spec, projected = layer.spec, projected.contiguous()
     out = _recur(_convolve(projected, layer, cache, batch), len(projected), layer, cache, batch)
     kernels.gated_norm[len(out), cdiv(spec.value_heads, _NORMED_HEADS)](
-        out, projected[:, sum(spec.widths) :], layer.norm, batch.count_of("slots"), layer.eps,
+        out, projected[:, sum(spec.widths) :], layer.norm, batch.count_of("positions"), layer.eps,
         projected.shape[1], spec.value_heads, spec.value_dim, _NORMED_HEADS,
         next_power_of_2(spec.value_dim), **batch.tuning.launch,
     )  # fmt: skip

@@ -1,7 +1,6 @@
 """Decides whether a row gets the same bits in every batch, and checks at start that it does."""
 
 import math
-from array import array
 from typing import Any
 
 import torch
@@ -51,7 +50,7 @@ def broken_because(
 ) -> str | None:
     """Run the same rows through each set of kernels. Name an op whose bits then differ."""
     end = min(min(kv_cache.pages, TRIAL_PAGES) * kv_cache.page_size, kv_cache.max_length)
-    pages = array("i", range(math.ceil(end / kv_cache.page_size)))
+    pages = kv_cache.in_every_group(range(math.ceil(end / kv_cache.page_size)))
     sizes = sorted({batch.rows for batch in distinct_buckets(ops) if batch.rows <= end})[::-1]
 
     def chunk(rows: int, own: PlacedAdapter | None) -> Span:

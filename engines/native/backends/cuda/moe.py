@@ -61,7 +61,7 @@ class CudaMoe:
         results = self._project(inner, experts.down, (down,), pairs, batch)
         out = x.new_empty(rows, sizes.hidden)
         kernels.weighted_sum[rows, cdiv(sizes.hidden, _STEP)](
-            out, results, routing.contiguous(), batch.count_of("slots"), sizes.hidden, top_k,
+            out, results, routing.contiguous(), batch.count_of("positions"), sizes.hidden, top_k,
             _STEP, **batch.tuning.launch,
         )  # fmt: skip
         return out
@@ -96,7 +96,7 @@ class CudaMoe:
             runs = min(cdiv(_ADAPTING_PROGRAMS, windows), window.rows)
             kernels.adapt_experts[windows, runs, len(modules)](
                 out, x, self._arena, pairs.order, pairs.expert_ids, pairs.adapters,
-                batch.count_of("slots"), self._rows[modules[0]], pairs.expert_ids.shape[1],
+                batch.count_of("positions"), self._rows[modules[0]], pairs.expert_ids.shape[1],
                 pairs_in_a_row, outputs // len(modules), weight.inputs, window.rows, window.step,
                 num_stages=window.stages, num_warps=window.warps, **batch.tuning.launch,
             )  # fmt: skip
@@ -122,7 +122,7 @@ def _group(expert_ids: Tensor, experts: int, batch: CudaBatch) -> _Routing:
     )
     warps = 4 if len(order) <= _STEP else 16
     kernels.group_by_expert[experts,](
-        order, starts, expert_ids, batch.count_of("slots"), top_k, STEP=_STEP * warps // 4,
+        order, starts, expert_ids, batch.count_of("positions"), top_k, STEP=_STEP * warps // 4,
         num_warps=warps, **batch.tuning.launch,
     )  # fmt: skip
     if batch.lora:

@@ -72,14 +72,15 @@ class CudaOps:
     def gated_qkv_rope_store(
         self, x: Tensor, gates: Tensor | None, qkv: QkvProjection, batch: CudaBatch
     ) -> Tensor:
-        spec, tables, q_norm = qkv.attention.spec, batch.tables, qkv.q_norm
-        cache = self._kv_cache.layers[qkv.attention.kv_layer]
+        spec, kv_layer, q_norm = qkv.attention.spec, qkv.attention.kv_layer, qkv.q_norm
+        cache = self._kv_cache.layers[kv_layer]
+        slots = batch.slots_of(self._kv_cache.layout.group_of(kv_layer))
         gemm_out = self._gemm(x, qkv.linear, batch)
         queries = x.new_empty(len(x), spec.heads * spec.head_dim)
         norms = [norm.weight if norm else None for norm in (q_norm, qkv.k_norm)]
         heads = qkv.linear.widths[0] // spec.head_dim
         rope.rotate_and_store[heads + 2 * spec.kv_heads, batch.programs()](
-            queries, gates, cache, *gemm_out, qkv.rope, tables["positions"], tables["slots"],
+            queries, gates, cache, *gemm_out, qkv.rope, batch.tables["positions"], slots,
             *norms, *self._tiles(batch), self._rows[qkv.linear.modules[0]],
             self._rows[q_norm.module] if q_norm else 0, cache.shape[2],
             q_norm.spec.eps if q_norm else 0.0, *self._attention.gains(qkv.attention),

@@ -10,15 +10,21 @@ from torch import Tensor
 
 from engines.native.execution.batch import Span
 from engines.native.execution.kv_cache import KVCache, indexable
+from engines.native.scheduling.page_groups import NO_PAGE
 from engines.native.weights.fp8 import FP8
 from engines.native.weights.layers import Attention
 
 
-def slots_of(span: Span, positions: np.ndarray, page_size: int) -> np.ndarray:
-    """Return the places in the KV cache of these positions of a sequence."""
-    pages = np.array(span.page_table, np.int64)[positions // page_size]
-    slots: np.ndarray = pages * page_size + positions % page_size
-    return slots
+def slots_of(span: Span, positions: np.ndarray, kv_cache: KVCache, group: int) -> np.ndarray:
+    """Return the places in the KV cache of these positions of a sequence.
+
+    The last position stands in for any whose page has left the window.
+    """
+    layout, page_size = kv_cache.layout, kv_cache.page_size
+    pages = np.array(span.page_table[group :: layout.groups], np.int64)[positions // page_size]
+    slots = pages * layout.parts[group] * page_size + positions % page_size
+    found: np.ndarray = np.where(pages == NO_PAGE, slots[-1], slots)
+    return found
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +40,8 @@ class _Tile:
 class _Call:
     """One attention call, over tiles of about the same shape."""
 
-    def __init__(self, tiles: list[_Tile], page_size: int, device: torch.device) -> None:
+    def __init__(self, tiles: list[_Tile], kv_cache: KVCache) -> None:
+        device, groups = kv_cache.layers[0].device, range(kv_cache.layout.groups)
         keys = np.arange(max(tile.last for tile in tiles))
         queries, slots = [], []
         for tile in tiles:
@@ -42,18 +49,20 @@ class _Call:
             span = tile.span
             own = np.arange(tile.first, tile.last) - span.start
             queries.append(tile.row + own.clip(0, span.count - 1))
-            slots.append(slots_of(span, np.minimum(keys, span.start + span.count - 1), page_size))
+            seen = np.minimum(keys, span.start + span.count - 1)
+            slots.append([slots_of(span, seen, kv_cache, group) for group in groups])
         positions = np.stack([np.arange(tile.first, tile.last) for tile in tiles])
         self._queries = torch.from_numpy(np.concatenate(queries)).to(device)
-        self._slots = torch.from_numpy(np.concatenate(slots)).to(device)
+        self._slots = torch.from_numpy(np.concatenate(slots, axis=1)).to(device)
         self._behind = positions.astype(np.int32)[:, None, :, None] - keys.astype(np.int32)
         # Layers of the same kind share these, so each is computed once in a step.
         self._masks: dict[tuple[int | None, int], Tensor] = {}
-        self._cache_rows: dict[int, Tensor] = {}
+        self._cache_rows: dict[tuple[int, int], Tensor] = {}
 
     def attend(self, queries: Tensor, kv_cache: KVCache, attention: Attention) -> Tensor:
         spec, tiles, cache = attention.spec, len(self._behind), kv_cache.layers[attention.kv_layer]
-        gathered = indexable(cache).view(-1, spec.head_dim).index_select(0, self._rows_in(cache))
+        rows = self._rows_in(cache, kv_cache.layout.group_of(attention.kv_layer))
+        gathered = indexable(cache).view(-1, spec.head_dim).index_select(0, rows)
         if cache.dtype == FP8:
             gathered = gathered.view(FP8).to(queries.dtype)
             for half, scale in zip(
@@ -72,13 +81,13 @@ class _Call:
         by_position: Tensor = out.unflatten(2, (-1, spec.group)).transpose(1, 2)
         return by_position.reshape(-1, queries.shape[1])
 
-    def _rows_in(self, cache: Tensor) -> Tensor:
+    def _rows_in(self, cache: Tensor, kv_group: int) -> Tensor:
         """Index the keys and then the values of every KV head, in the flattened cache."""
         _, heads, slots, _ = cache.shape
-        if heads not in self._cache_rows:
+        if (heads, kv_group) not in self._cache_rows:
             starts = torch.arange(2 * heads, device=cache.device) * slots
-            self._cache_rows[heads] = (starts[:, None] + self._slots).flatten()
-        return self._cache_rows[heads]
+            self._cache_rows[heads, kv_group] = (starts[:, None] + self._slots[kv_group]).flatten()
+        return self._cache_rows[heads, kv_group]
 
     def _mask(self, window: int | None, group: int, like: Tensor) -> Tensor:
         """Return what to add to the scores, as [tiles, 1, queries * group, keys]."""
@@ -115,20 +124,18 @@ class PagedAttention:
     row's bits then depend on the rest of the batch.
     """
 
-    def __init__(
-        self, spans: list[Span], page_size: int, device: torch.device, block: int | None
-    ) -> None:
+    def __init__(self, spans: list[Span], kv_cache: KVCache, block: int | None) -> None:
         self._calls = []
         order, done = np.empty(sum(span.count for span in spans), np.int64), 0
         for tiles in _tiles_of_each_call(spans, block):
-            self._calls.append(_Call(tiles, page_size, device))
+            self._calls.append(_Call(tiles, kv_cache))
             for tile in tiles:
                 start, end = tile.span.start, tile.span.start + tile.span.count
                 own = np.arange(max(tile.first, start), min(tile.last, end))
                 order[tile.row + own - start] = done + own - tile.first
                 done += tile.last - tile.first
         # This gives each row's place among the results of the calls.
-        self._order = torch.from_numpy(order).to(device)
+        self._order = torch.from_numpy(order).to(kv_cache.layers[0].device)
 
     def __call__(self, queries: Tensor, kv_cache: KVCache, attention: Attention) -> Tensor:
         results = [call.attend(queries, kv_cache, attention) for call in self._calls]

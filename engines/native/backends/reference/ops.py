@@ -29,7 +29,7 @@ class ReferenceBatch:
     with_extras: list[Segment]
     """The segments whose adapters have gains or biases, which trained norms are."""
     positions: Tensor  # [rows]
-    slots: Tensor  # [rows]
+    slots: Tensor  # [groups of the KV cache, rows]
     attend: PagedAttention
     rotations: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
     """The rows' cosines and sines, by the `id` of their RoPE table."""
@@ -42,17 +42,20 @@ class ReferenceOps:
         self._kv_cache = kv_cache
 
     def prepare(self, spans: list[Span]) -> ReferenceBatch:
-        page_size, device = self._kv_cache.page_size, self._kv_cache.layers[0].device
+        kv_cache, device = self._kv_cache, self._kv_cache.layers[0].device
         positions = [np.arange(span.start, span.start + span.count) for span in spans]
-        slots = [slots_of(span, own, page_size) for span, own in zip(spans, positions, strict=True)]
+        slots = [
+            [slots_of(span, own, kv_cache, group) for group in range(kv_cache.layout.groups)]
+            for span, own in zip(spans, positions, strict=True)
+        ]
         segments = segment_rows([(span.adapter, span.count) for span in spans])
         return ReferenceBatch(
             spans,
             self.linear_ops.join_segments(segments),
             [one for one in segments if one.adapter and one.adapter.packed.has_extras],
             torch.from_numpy(np.concatenate(positions)).to(device),
-            torch.from_numpy(np.concatenate(slots)).to(device),
-            PagedAttention(spans, page_size, device, self._block),
+            torch.from_numpy(np.concatenate(slots, axis=1)).to(device),
+            PagedAttention(spans, kv_cache, self._block),
         )
 
     def linear(self, x: Tensor, linear: Linear, batch: ReferenceBatch) -> Tensor:
@@ -110,10 +113,11 @@ class ReferenceOps:
         self, keys: Tensor, values: Tensor, attention: Attention, batch: ReferenceBatch
     ) -> None:
         kv_cache, layer = self._kv_cache, attention.kv_layer
+        slots = batch.slots[kv_cache.layout.group_of(layer)]
         halves = zip(kv_cache.layers[layer], (keys, values), kv_cache.scales(layer), strict=True)
         for half, new, scale in halves:
             stored = indexable(kv_cache.as_stored(new, scale))
-            indexable(half).index_copy_(1, batch.slots, stored.transpose(0, 1))
+            indexable(half).index_copy_(1, slots, stored.transpose(0, 1))
 
     def attend(self, queries: Tensor, attention: Attention, batch: ReferenceBatch) -> Tensor:
         return batch.attend(queries, self._kv_cache, attention)

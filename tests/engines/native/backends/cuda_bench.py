@@ -71,7 +71,7 @@ class Bench:
 
     def spans(self, *spans):
         """Each is (adapter index or None, first position, rows)."""
-        return on_shuffled_pages(spans, self.adapters, self.kv_cache.page_size)
+        return on_shuffled_pages(spans, self.adapters, self.kv_cache)
 
     @torch.inference_mode()
     def check(self, *spans, only=None):

@@ -1,6 +1,7 @@
 """A decoder and its KV cache without an engine around them, for the tests of the ops."""
 
 from engines.native.execution.kv_cache import KVCache
+from engines.native.execution.kv_layout import choose_layout
 from engines.native.execution.state_cache import BLOCK_TOKENS, StateCache
 from engines.native.models.config import read_config
 from engines.native.models.families import choose_decoder
@@ -26,4 +27,6 @@ def load_decoder(folder, device, dtype, page_size, lay_out=DenseWeight, fp8_scal
     attentions = model.trace.attentions
     delta_nets = list(model.trace.delta_nets.values())
     recurrent = StateCache(delta_nets, like, 1, BLOCK_TOKENS) if delta_nets else None
-    return decoder, KVCache(attentions, like, PAGES, page_size, MAX_LENGTH, fp8_scales, recurrent)
+    layout = choose_layout(attentions, MAX_LENGTH, page_size, 64)
+    sizes = PAGES, page_size, MAX_LENGTH
+    return decoder, KVCache(attentions, like, *sizes, fp8_scales, recurrent, layout)

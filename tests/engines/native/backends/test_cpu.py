@@ -83,7 +83,7 @@ def test_each_kernel_matches_its_op(library, shape, stored, tmp_path):
     ops = CpuOps(weights, kv_cache, library)
     adapters = [PlacedAdapter(one, one.data) for one in selfcheck.trial_adapters(calls, weights)]
     for batch in BATCHES:
-        spans = on_shuffled_pages(batch, adapters, kv_cache.page_size)
+        spans = on_shuffled_pages(batch, adapters, kv_cache)
         selfcheck.check_kernels(calls, ops, kv_cache, spans)
     x, head = torch.randn(7, weights.head.inputs), in_file["lm_head.weight"].float()
     torch.testing.assert_close(ops.linear_ops.logits(x, weights.head, []), x @ head.T)

@@ -16,6 +16,7 @@ from adapters.identity import AdapterInfo, AdapterRef
 from engines.native.process.messages import Submit
 from engines.native.scheduling.adapter_cache import AdapterCache
 from engines.native.scheduling.core import EngineCore
+from engines.native.scheduling.page_groups import NO_PAGE, ONE_GROUP
 from engines.native.scheduling.pages import PagePool
 from engines.native.scheduling.scheduler import Scheduler
 from engines.native.scheduling.sequence import StepOutput
@@ -34,7 +35,11 @@ def next_token(cells, seed):
     return zlib.crc32(repr((cells, seed)).encode()) % VOCAB
 
 
-def expected(request, choice, rope_boundary=None):
+def last_visible(cells, windows):
+    return cells if None in windows else cells[-max(windows) :]
+
+
+def expected(request, choice, rope_boundary=None, windows=ONE_GROUP):
     """What a choice generates when it runs alone, with no pages at all."""
     digest, (index, offset) = (
         request.adapter and request.adapter.version,
@@ -44,7 +49,7 @@ def expected(request, choice, rope_boundary=None):
     while len(output) < request.sampling.max_tokens:
         long = rope_boundary is not None and len(tokens + output) > rope_boundary
         cells = [(token, at, digest, long) for at, token in enumerate(tokens + output)]
-        output.append(next_token(cells, request.seeds[offset]))
+        output.append(next_token(last_visible(cells, windows), request.seeds[offset]))
         if output[-1] in request.sampling.stop_token_ids:
             break
     return output
@@ -112,6 +117,8 @@ class Disk:
 
 
 class HashRunner:
+    windows = ONE_GROUP
+
     def __init__(self, overlaps, max_sequences, max_tokens):
         self.overlaps = overlaps
         self._limits = max_sequences, max_tokens
@@ -124,9 +131,8 @@ class HashRunner:
             == batch.tokens
             <= self._limits[1]
         )
-        self._pages |= {
-            target: dict(self._pages[source]) for source, target in batch.copies.values()
-        }
+        copies = [pair for pairs in batch.copies.values() for pair in pairs]
+        self._pages |= {target: dict(self._pages[source]) for source, target in copies}
         self._used = []
         for chunk in batch.chunks:
             sequence, digest = chunk.sequence, None
@@ -138,11 +144,14 @@ class HashRunner:
             if chunk.pending_row is not None:
                 tokens = [self._sampled[chunk.pending_row]]
             for position, token in zip(range(chunk.start, chunk.end), tokens, strict=True):
-                page = self._pages.setdefault(sequence.page_table[position // PAGE], {})
-                page[position % PAGE] = token, position, digest, sequence.long_rope
+                for group in range(len(self.windows)):
+                    cell = token, position, digest, sequence.long_rope
+                    self._page(sequence, position, group)[position % PAGE] = group, cell
         self._advance_states([chunk for chunk in batch.chunks if chunk.state])
+        for chunk in batch.chunks if self.windows != ONE_GROUP else ():
+            self._cells(chunk)
         self._next = [
-            next_token(self._cells(chunk), sampler.seed)
+            next_token(last_visible(self._cells(chunk), self.windows), sampler.seed)
             for chunk in batch.chunks
             for sampler in chunk.sampled_seqs
         ]
@@ -172,8 +181,21 @@ class HashRunner:
         self._states |= after
 
     def _cells(self, chunk):
-        pages = chunk.sequence.page_table
-        return [self._pages[pages[at // PAGE]][at % PAGE] for at in range(chunk.end)]
+        """Return the most that a group sees. The others must see the end of the same."""
+        seen = []
+        for group, window in enumerate(self.windows):
+            positions = range(max(chunk.start - window + 1, 0) if window else 0, chunk.end)
+            stored = [self._page(chunk.sequence, at, group)[at % PAGE] for at in positions]
+            assert [(owner, cell[1]) for owner, cell in stored] == [(group, at) for at in positions]
+            seen.append([cell for _, cell in stored])
+        most = max(seen, key=len)
+        assert all(cells == most[-len(cells) :] for cells in seen)
+        return most
+
+    def _page(self, sequence, position, group):
+        page = sequence.page_table[position // PAGE * len(self.windows) + group]
+        assert page != NO_PAGE
+        return self._pages.setdefault(page, {})
 
 
 class CountingRunner:
@@ -215,6 +237,7 @@ class Bare:
         overlaps=True,
         rope_boundary=None,
         slots=None,
+        windows=ONE_GROUP,
         read_timeout=1e9,
         runner=HashRunner,
     ):
@@ -223,9 +246,10 @@ class Bare:
         self.pool = PagePool(pages, PAGE)
         self.adapters = AdapterCache(self.disk, device, host, loras, read_timeout)
         self.states = slots and PagePool(slots, 1)
-        scheduler = Scheduler(self.pool, sequences, tokens, rope_boundary, self.states)
-        self.rope_boundary = rope_boundary
+        scheduler = Scheduler(self.pool, sequences, tokens, rope_boundary, self.states, windows)
+        self.rope_boundary, self.windows = rope_boundary, windows
         self.runner = runner = runner(overlaps, sequences, tokens)
+        runner.windows = windows
         self.core = EngineCore(
             scheduler, self.adapters, runner, None, (), lambda: self.now, lambda: None
         )
@@ -297,7 +321,8 @@ class Bare:
     def gave_its_own_tokens(self, key):
         reply = self.replies[key]
         choices = range(len(reply.request.prompts) * len(reply.request.seeds))
-        return reply.tokens == {choice: expected(reply.request, choice) for choice in choices}
+        alone = {one: expected(reply.request, one, windows=self.windows) for one in choices}
+        return reply.tokens == alone
 
     def drain(self):
         """Step as the worker would, until nothing would wake it: no work, read or timer."""

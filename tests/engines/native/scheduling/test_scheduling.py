@@ -6,9 +6,11 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from adapters.errors import AdapterError
 from engines.native.process.messages import Cancel, LoadAdapter, Stop, UnloadAdapter
+from engines.native.scheduling.page_groups import ONE_GROUP, most_pages
 from engines.protocol import PromptTokens
-from tests.engines.native.scheduling.bare import Bare, expected, ref
+from tests.engines.native.scheduling.bare import PAGE, Bare, expected, ref
 
+LONGEST = 24
 REFS = [ref("a", 1), ref("a", 2, version=1), ref("b", 2), ref("c", 3), ref("broken")]
 PROMPTS = st.builds(
     lambda stem, tail: [1] * stem + tail,
@@ -19,7 +21,7 @@ PROMPTS = st.builds(
 
 class Traffic(RuleBasedStateMachine):
     @initialize(
-        pages=st.integers(6, 14),
+        spare_pages=st.integers(0, 8),
         sequences=st.integers(1, 6),
         tokens=st.integers(1, 20),
         device=st.integers(2, 6),
@@ -28,9 +30,12 @@ class Traffic(RuleBasedStateMachine):
         overlaps=st.booleans(),
         rope_boundary=st.none() | st.integers(4, 16),
         slots=st.none() | st.integers(1, 8),
+        windows=st.lists(st.none() | st.integers(2, 9), min_size=1, max_size=3).map(tuple),
         slow=st.booleans(),
     )
-    def start(self, slow, **limits):
+    def start(self, slow, spare_pages, windows, **limits):
+        limits["windows"] = windows = ONE_GROUP if limits["slots"] else windows
+        limits["pages"] = most_pages(LONGEST, windows, PAGE, limits["tokens"]) + spare_pages
         self.engine, self.cancelled, self.stopped, self.loads = Bare(**limits), set(), set(), []
         self.engine.disk.slow = slow
 
@@ -88,7 +93,7 @@ class Traffic(RuleBasedStateMachine):
             assert reply.summary or isinstance(reply.error, AdapterError) or key in self.cancelled
             for choice in range(len(request.prompts) * len(request.seeds)):
                 tokens = reply.tokens.get(choice, [])
-                alone = expected(request, choice, engine.rope_boundary)
+                alone = expected(request, choice, engine.rope_boundary, engine.windows)
                 assert tokens == alone[: len(tokens) if cut else None]
                 assert reply.reasons.get(choice) or not reply.summary
         assert engine.pool.free == engine.pool.pages
@@ -101,7 +106,7 @@ class Traffic(RuleBasedStateMachine):
 
 
 TestAnyTrafficGivesEachChoiceItsOwnTokensAndReleasesEverything = Traffic.TestCase
-Traffic.TestCase.settings = settings(max_examples=300, stateful_step_count=40)
+Traffic.TestCase.settings = settings(max_examples=400, stateful_step_count=40)
 
 
 def prompt_tokens(engine):

@@ -83,14 +83,14 @@ def _sinks_alone(sinks, heads, wanted, BLOCK: tl.constexpr):
 def _add_keys(
     sums, q, keys, values, pages, first_page, first, positions, start, end, window, scale,
     DIM: tl.constexpr, PAGE: tl.constexpr, KEYS: tl.constexpr, SOFTCAP: tl.constexpr,
-    RUNS_PTX: tl.constexpr, ALL_VISIBLE: tl.constexpr,
+    KV_GROUPS: tl.constexpr, RUNS_PTX: tl.constexpr, ALL_VISIBLE: tl.constexpr,
 ):  # fmt: skip
     """Add the `KEYS` keys from `first` on. The queries' `positions` run from `start` to `end`."""
     row_max, row_sum, total = sums
     offsets, dims = tl.arange(0, KEYS), tl.arange(0, q.shape[1])[None, :]
     page = first_page + first // PAGE
     if pages is not None:
-        page = tl.load(pages + page)
+        page = tl.load(pages + page * KV_GROUPS)
     block = (page.to(tl.int64) * PAGE + first % PAGE) * DIM
     within, written = offsets[:, None] * DIM + dims, dims < DIM
     if not ALL_VISIBLE:
@@ -154,13 +154,13 @@ def _unpark(at, rows, ROWS: tl.constexpr, BLOCK: tl.constexpr):
     return tl.reshape(tl.permute(pieces, 2, 1, 3, 0, 5, 4, 6), (ROWS, BLOCK))
 
 
-@triton.jit(do_not_specialize=["cache_slots", "window"])
+@triton.jit(do_not_specialize=["cache_slots", "window"], do_not_specialize_on_alignment=["pages"])
 def attend_prefill(
     out, queries, cache, tiles, tile_count, pages, sinks, cache_slots, window, scale, value_scale,
     totals,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr,
     PAGE: tl.constexpr, KEYS: tl.constexpr, ROWS: tl.constexpr, SOFTCAP: tl.constexpr,
-    RUNS_PTX: tl.constexpr,
+    KV_GROUPS: tl.constexpr, RUNS_PTX: tl.constexpr,
 ):  # fmt: skip
     """Grid: (KV heads, tiles). Without `pages`, a sequence's pages are adjacent.
 
@@ -190,12 +190,12 @@ def attend_prefill(
         for first in range(low, edge, KEYS):
             sums = _add_keys(
                 sums, q, keys, values, pages, first_page, first, start + token, start, end,
-                window, scale, DIM, PAGE, KEYS, SOFTCAP, RUNS_PTX, ALL_VISIBLE=True,
+                window, scale, DIM, PAGE, KEYS, SOFTCAP, KV_GROUPS, RUNS_PTX, ALL_VISIBLE=True,
             )  # fmt: skip
         for first in range(edge, high, KEYS):
             sums = _add_keys(
                 sums, q, keys, values, pages, first_page, first, start + token, start, end,
-                window, scale, DIM, PAGE, KEYS, SOFTCAP, RUNS_PTX, ALL_VISIBLE=False,
+                window, scale, DIM, PAGE, KEYS, SOFTCAP, KV_GROUPS, RUNS_PTX, ALL_VISIBLE=False,
             )  # fmt: skip
         total = _unpark(parked, tl.where(low > lowest, count * GROUP, 0), ROWS, BLOCK)
         row_max, row_sum, total = _fold((row_max, row_sum, total), sums)
@@ -206,13 +206,13 @@ def attend_prefill(
         low = high
 
 
-@triton.jit(do_not_specialize=["cache_slots", "window"])
+@triton.jit(do_not_specialize=["cache_slots", "window"], do_not_specialize_on_alignment=["pages"])
 def attend_decode(
     out, queries, cache, jobs, job_count, pages, sinks, cache_slots, window, scale, value_scale,
     partials,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr,
     PAGE: tl.constexpr, KEYS: tl.constexpr, ROWS: tl.constexpr, SOFTCAP: tl.constexpr,
-    RUNS_PTX: tl.constexpr, USE_PDL: tl.constexpr,
+    KV_GROUPS: tl.constexpr, RUNS_PTX: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
     """Grid: (KV heads, jobs). A job is a tile with all its keys, or with one partition of them."""
     head, tile_rows, dims = tl.program_id(0), tl.arange(0, ROWS), tl.arange(0, BLOCK)[None, :]
@@ -234,7 +234,8 @@ def attend_decode(
         for first in range(tl.maximum(start - window + 1, low) // KEYS * KEYS, high, KEYS):
             sums = _add_keys(
                 sums, q, keys, values, pages, first_page, first, start + token, start,
-                start + count, window, scale, DIM, PAGE, KEYS, SOFTCAP, RUNS_PTX, ALL_VISIBLE=False,
+                start + count, window, scale, DIM, PAGE, KEYS, SOFTCAP, KV_GROUPS, RUNS_PTX,
+                ALL_VISIBLE=False,
             )  # fmt: skip
             if first + KEYS == _partition_end(first):
                 folded, sums = _fold(folded, sums), _no_keys(ROWS, BLOCK)

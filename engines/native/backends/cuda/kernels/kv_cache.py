@@ -32,14 +32,18 @@ def store_in_cache(at, x, gain, mask):
     tl.store(at, x, mask)
 
 
-@triton.jit(do_not_specialize=["widened_slots", "cache_slots"])
+@triton.jit(
+    do_not_specialize=["widened_slots", "cache_slots"], do_not_specialize_on_alignment=["pages"]
+)
 def widen_pages(
-    widened, cache, pages, page_count, widened_slots, cache_slots,
-    DIM: tl.constexpr, PAGE: tl.constexpr, BLOCK: tl.constexpr,
+    widened, cache, pages, wanted, wanted_count, widened_slots, cache_slots,
+    DIM: tl.constexpr, PAGE: tl.constexpr, KV_GROUPS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Copy pages of an FP8 cache to the start of a wider one. Grid: (2 * KV heads, pages)."""
     head, within = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    for index in range(tl.program_id(1), tl.load(page_count), tl.num_programs(1)):
-        source = cache + (head * cache_slots + tl.load(pages + index) * PAGE) * DIM + within
+    for index in range(tl.program_id(1), tl.load(wanted_count), tl.num_programs(1)):
+        page = tl.load(pages + tl.load(wanted + index) * KV_GROUPS)
+        mask = (within < PAGE * DIM) & (page >= 0)  # It may have left the sliding window.
+        source = cache + (head * cache_slots + page * PAGE) * DIM + within
         target = widened + (head * widened_slots + index * PAGE) * DIM + within
-        tl.store(target, tl.load(source, within < PAGE * DIM), within < PAGE * DIM)
+        tl.store(target, tl.load(source, mask), mask)
