@@ -5,7 +5,7 @@ at each of its pages, at `index * groups + group`.
 """
 
 Windows = tuple[int | None, ...]
-"""This has each group's sliding window, or None if the group keeps all its KV. A window is 2 or more."""
+"""This has each group's sliding window, of 2 or more, or None if the group keeps all its KV."""
 
 ONE_GROUP: Windows = (None,)
 NO_PAGE = -1

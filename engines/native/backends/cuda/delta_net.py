@@ -10,12 +10,12 @@ from engines.native.backends.cuda.kernels import delta_net as kernels
 from engines.native.execution.state_cache import BLOCK_TOKENS, StateCache
 from engines.native.weights.delta_net import DeltaNet
 
-_COLUMNS = 512
+_COLUMNS = 256
 _VALUES = 64
 _WARPS = 4
 _STAGES = 3
-_SEQUENCES = 64
-"""`recur` has programs for at most this many sequences, since even an idle one takes time."""
+_SEQUENCES = 8
+"""`recur` has programs for at most this many sequences, which already fill the device."""
 _NORMED_HEADS = 8
 
 

@@ -9,7 +9,6 @@ from triton import cdiv, next_power_of_2
 from engines.native.backends.cuda.buckets import CudaBatch
 from engines.native.backends.cuda.kernels import glu
 from engines.native.backends.cuda.kernels import moe as kernels
-from engines.native.backends.cuda.tuning import Tuning
 from engines.native.weights.dense import DenseWeight
 from engines.native.weights.experts import Experts, TopKExperts
 from engines.native.weights.fp8 import BLOCK, BlockFp8Weight, ScaledFp8
@@ -74,7 +73,7 @@ class CudaMoe:
         outputs, pairs_in_a_row = weight.outputs // experts, count // len(x)
         by_block = isinstance(weight, BlockFp8Weight)
         tile, out = (
-            _choose_tile(count, experts, x, by_block, batch.tuning),
+            _choose_tile(count, experts, x, by_block),
             x.new_empty(count, outputs),
         )
         if isinstance(weight, ScaledFp8):
@@ -133,13 +132,15 @@ def _group(expert_ids: Tensor, experts: int, batch: CudaBatch) -> _Routing:
     return _Routing(expert_ids, order, starts, adapters)
 
 
-def _choose_tile(pairs: int, experts: int, x: Tensor, by_block: bool, tuning: Tuning) -> _Tile:
+def _choose_tile(pairs: int, experts: int, x: Tensor, by_block: bool) -> _Tile:
     """With blocks of FP8 scales the step sets the order of sums, so all batches have the same."""
     if x.dtype == torch.float32:
         return _Tile(16, 32, 32, stages=1)
     if pairs <= 16 * experts:
         return _Tile(16, 64, 128, stages=3)
-    return _Tile(64, 128, BLOCK if by_block else 64, stages=3)
+    if by_block:
+        return _Tile(64, 128, BLOCK, stages=3)
+    return _Tile(64 if pairs <= 96 * experts else 128, 128, 64, stages=3)
 
 
 def _choose_window(pairs: int, experts: int, x: Tensor) -> _Tile:

@@ -40,11 +40,15 @@ def choose_tile(x: Tensor, matrix: Tensor, by_block: bool, tuning: Tuning) -> Ge
         tile = _block_scaled_tile(len(x), narrow, long)
     else:
         tile = _plain_tile(len(x), x.itemsize, narrow, long)
+        if tile.rows_first and len(matrix) <= tile.outputs * tuning.card.multiprocessors:
+            tile = replace(tile, stages=6)  # No second program shares its multiprocessor.
     stage_bytes = tile.unroll * (tile.step * x.itemsize + 4) * (tile.rows + tile.outputs)
     return replace(tile, stages=min(tile.stages, tuning.card.shared_bytes // stage_bytes))
 
 
 def _plain_tile(rows: int, itemsize: int, narrow: bool, long: bool) -> GemmTile:
+    if narrow and 32 < rows <= 64 and itemsize == 2:
+        return GemmTile(64, 64, 128, stages=6, rows_first=True, tma=True)
     if narrow and rows <= 256:
         tile_rows = 16 if rows <= 16 else 32 if rows <= 64 else 64
         stages = 8 if long or rows <= 16 else 4
