@@ -190,5 +190,6 @@ SHAPES = {
     "hybrid": HybridShape(4096, 12288, 32, 16, 4, 248_320, 256, 16, 32, 128, 128),  # Qwen3.5-9B
     "hybrid-small": HybridShape(128, 256, 4, 2, 1, 49_664, 64, 1, 2, 32, 32),
     "moe": MoeShape(2048, 6144, 16, 32, 4, 151_936, 128, 128, 8, 768),  # A third of Qwen3-30B-A3B
+    "moe-narrow": MoeShape(128, 256, 24, 2, 1, 49_664, 64, 128, 8, 32),  # 18,624 adapter tensors
     "moe-small": MoeShape(128, 256, 2, 2, 1, 49_664, 64, 8, 2, 32),
 }

@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from adapters.errors import AdapterError
 from adapters.formats import read_adapter
-from adapters.formats.peft import preview_peft, write_peft
+from adapters.formats.peft import preview_peft, read_peft, write_peft
 from adapters.formats.peft.expert_order import looks_grouped_by_expert
 from adapters.sources.files import find_files
 from adapters.spec import DOWN, GATE, UP, ModelSpec, ModuleSpec
@@ -201,18 +201,28 @@ def test_square_experts_need_a_version_of_peft_whose_order_is_known(tmp_path):
         read_adapter(folder, read_spec(model))
 
 
-def test_unsloths_older_order_shows_in_the_sizes_of_the_columns(spec, saved, tmp_path):
+def test_unsloths_older_order_shows_in_the_sizes_of_the_columns(saved, tmp_path):
     def with_uneven_use(write):
         use = torch.linspace(0.2, 1, COUNT)[:, None, None]
         return lambda module, *pairs: write(module, *((a, b * use) for a, b in pairs))
 
     def suspected(name, write):
         folder = layouts.rewrite(saved, tmp_path / name, COUNT, write)
-        return looks_grouped_by_expert(read_adapter(folder, spec))
+        return looks_grouped_by_expert(find_files(folder), COUNT)
 
     assert suspected("old", with_uneven_use(layouts.grouped_by_expert))
     assert not suspected("new", with_uneven_use(layouts.fused))
     assert not suspected("even", layouts.fused)
+
+
+def test_regrouping_reorders_the_stored_b_even_if_the_sides_are_exchanged(spec, saved, tmp_path):
+    def exchanged_and_grouped(module, *pairs):
+        return layouts.grouped_by_expert(module, *((b.mT, a.mT) for a, b in pairs))
+
+    old = layouts.rewrite(saved, tmp_path / "old", COUNT, exchanged_and_grouped)
+    repaired = read_peft(find_files(old), spec, regroup=True).low_rank
+    for module, right in read_adapter(saved, spec).low_rank.items():
+        torch.testing.assert_close(repaired[module].b @ repaired[module].a, right.b @ right.a)
 
 
 def test_an_adapter_of_18_000_tensors_is_read(tmp_path):

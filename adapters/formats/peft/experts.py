@@ -7,7 +7,7 @@
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -17,11 +17,10 @@ from torch import Tensor
 from adapters.adapter import LowRank
 from adapters.errors import AdapterError
 from adapters.formats.peft.contents import SAME_RUN, Contents
-from adapters.formats.peft.keys import Key, parse_key, unwrapped
+from adapters.formats.peft.keys import Key, unwrapped
 from adapters.formats.peft.names import OTHER_MODEL
 from adapters.formats.peft.options import Options
 from adapters.sources.files import PEFT_CONFIG
-from adapters.sources.peft_config import PeftConfig
 from adapters.spec import DOWN, GATE, GATE_UP, PROJECTION_NAMES, UP, ExpertSizes
 
 _INNER, _OUTER = ".base_layer", ""
@@ -60,13 +59,6 @@ def take_experts(
         found = _Reader(contents, options, module, sizes_of(module, pairs)).read(pairs)
         updates |= {f"{module}.{projection}": update for projection, update in found.items()}
     return updates
-
-
-def is_peft_layout(names: Iterable[str], config: PeftConfig) -> bool:
-    """Say whether PEFT itself can be relied on to read the experts of this file."""
-    keys = [key for key in map(parse_key, names) if key and key.role == "experts_a"]
-    is_usual = config.lora_B_layout != "grouped_by_expert" and _has_known_order(config.peft_version)
-    return all(is_usual and is_fused(key.parameter) for key in keys)
 
 
 def is_fused(ending: str) -> bool:
@@ -119,7 +111,7 @@ class _Reader:
             for parameters, exchanged in readings
             if all(self._fits(pair, name, exchanged) for name, pair in parameters.items())
         ]
-        if len(fitting) > 1 and not _has_known_order(self.options.config.peft_version):
+        if len(fitting) > 1 and not has_known_order(self.options.config.peft_version):
             raise self.contents.error(
                 next(iter(pairs.values()))[0],
                 "is for square experts, and PEFT 0.18 and earlier could exchange their inputs and "
@@ -223,7 +215,7 @@ class _Reader:
         return unwrapped(self.contents.name_of[key]).partition(".lora_")[0]
 
 
-def _has_known_order(peft_version: object) -> bool:
+def has_known_order(peft_version: object) -> bool:
     try:
         # A version that was installed from git is followed by its commit.
         return Version(str(peft_version).partition("@")[0]) >= FIRST_KNOWN_ORDER

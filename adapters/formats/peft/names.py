@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple, Protocol
 
 from adapters.errors import AdapterError
+from adapters.formats.peft import tinker
 from adapters.formats.peft.keys import Key, bare, parse_key, unwrapped
 from adapters.shape import HEAD, HEAD_NAMES
 from adapters.sources.peft_config import MERGE
@@ -72,10 +73,16 @@ class FileNames:
     def is_tower(self, name: str) -> bool:
         """In a vision checkpoint, only `language_model` and the head see text."""
         root = _root(name)
-        return bool(self._text_roots) and root != HEAD and root not in self._text_roots
+        return (
+            bool(self._text_roots)
+            and root not in (HEAD, tinker.HEAD)
+            and root not in self._text_roots
+        )
 
     def identify(self, name: str, label: str) -> Key:
         key = _parsed(name, label)
+        if bare(key.module) == tinker.HEAD:
+            return key._replace(module=HEAD)
         module = TEXT_ONLY.of(key.module) if self._under_model else bare(key.module)
         return key._replace(module=module)
 
@@ -89,7 +96,7 @@ class ModelNames:
         self._modules = {self._bare(module): module for module in spec.modules}
         self._experts = {self._bare(module): module for module in spec.experts}
         if spec.head in HEAD_NAMES:
-            self._modules |= dict.fromkeys(HEAD_NAMES, spec.head)
+            self._modules |= dict.fromkeys((*HEAD_NAMES, tinker.HEAD), spec.head)
         self._fixed = {self._bare(parameter) for parameter in spec.fixed}
         self._towers = tuple(f"{self._bare(tower)}." for tower in spec.towers)
         self._text_roots = {_root(name) for name in (*spec.modules, *spec.fixed)}
@@ -106,6 +113,10 @@ class ModelNames:
         if key and key.role in ("experts_a", "experts_b"):
             if experts := self._experts.get(self._bare(key.module)):
                 return key._replace(module=experts)
+        elif key and key.role in ("a", "b") and (whole := tinker.whole_of(self._bare(key.module))):
+            if whole in self._modules:
+                part = self._modules[whole].removesuffix("qkv") + key.module[-1]
+                return key._replace(module=part)
         elif key:
             module = key.module
             if module not in spec.modules:

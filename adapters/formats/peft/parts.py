@@ -7,6 +7,7 @@ from torch import Tensor
 
 from adapters.adapter import LowRank
 from adapters.errors import AdapterError
+from adapters.formats.peft import tinker
 from adapters.formats.peft.contents import SAME_RUN, Contents, equal
 from adapters.formats.peft.keys import Key, Role
 from adapters.formats.peft.names import OTHER_MODEL
@@ -52,7 +53,7 @@ def require_target(contents: Contents, options: Options, key: Key, *, projection
         return
     # A regex may be written for the trainer's own names, so try the file's spelling too.
     name = contents.name_of[key].removeprefix("base_model.model.").partition(".lora_")[0]
-    if not options.targets(name, projection=projection):
+    if not options.targets(name, projection=projection or tinker.is_tinkers(name)):
         raise contents.error(
             key,
             f"adapts a module that {PEFT_CONFIG} leaves out (target_modules, exclude_modules, "

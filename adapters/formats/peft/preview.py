@@ -8,7 +8,7 @@ from torch import Tensor
 from adapters.adapter import Adapter, LowRank, TokenRows
 from adapters.errors import AdapterError
 from adapters.formats.digest import make_adapter
-from adapters.formats.peft import parts
+from adapters.formats.peft import parts, tinker
 from adapters.formats.peft.contents import SAME_RUN, Contents
 from adapters.formats.peft.experts import guess_sizes, take_experts
 from adapters.formats.peft.heads import take_classifier, without_lm_head
@@ -26,7 +26,7 @@ def preview_peft(files: AdapterFiles) -> tuple[Adapter, bool]:
     """Return what the files hold, and whether its digest is the same for every model that it fits.
 
     It is not if the embedding or the head changes in a way that a tied model passes to the other.
-    Nor is it with experts, whose sizes are then only guessed.
+    Nor is it with experts, whose sizes are then only guessed, or with a module in parts.
     """
     config, tensors = read_peft_config(files.config), read_tensors(files.weights)
     classifier = take_classifier(files.weights.name, tensors, config, hidden_size=None)
@@ -50,7 +50,8 @@ def preview_peft(files: AdapterFiles) -> tuple[Adapter, bool]:
         invocation_tokens=config.alora_invocation_tokens,
     )
     has_table = any(tensor.dim() == 2 for tensor in replaced.values())
-    return adapter, not (has_table or token_rows or experts or config.ensure_weight_tying)
+    needs_sizes = experts or any(map(tinker.whole_of, low_rank))
+    return adapter, not (has_table or token_rows or needs_sizes or config.ensure_weight_tying)
 
 
 def _low_rank(contents: Contents, options: Options, key: Key) -> LowRank:

@@ -3,16 +3,18 @@
 Where PEFT would skip a tensor, or let one overwrite another, the adapter is refused instead.
 """
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
+from msgspec import structs
 from torch import Tensor
 
 from adapters.adapter import Adapter, LowRank, TokenRows
 from adapters.errors import AdapterError
 from adapters.formats.digest import make_adapter
-from adapters.formats.peft import parts
+from adapters.formats.peft import parts, tinker
 from adapters.formats.peft.activated import check_activated
 from adapters.formats.peft.contents import SAME_RUN, Contents, equal
 from adapters.formats.peft.experts import take_experts
@@ -27,8 +29,11 @@ from adapters.sources.peft_config import read_peft_config
 from adapters.spec import ModelSpec, layer_of
 
 
-def read_peft(files: AdapterFiles, spec: ModelSpec) -> Adapter:
+def read_peft(files: AdapterFiles, spec: ModelSpec, *, regroup: bool = False) -> Adapter:
+    """With `regroup`, fused experts are in Unsloth's older order, whatever the config says."""
     config, tensors = read_peft_config(files.config), read_tensors(files.weights)
+    if regroup:
+        config = structs.replace(config, lora_B_layout="grouped_by_expert")
     hidden_size = spec.modules[spec.head].inputs
     classifier = take_classifier(files.weights.name, tensors, config, hidden_size)
     if classifier is not None:
@@ -57,7 +62,9 @@ class _Reader:
 
     def read(self, classifier: Tensor | None) -> Adapter:
         keys = {key.module: key for key in self.contents.keys(*parts.FACTORS)}
+        split = [keys.pop(module) for module in list(keys) if tinker.whole_of(module)]
         low_rank = {module: self._low_rank(key) for module, key in keys.items()}
+        low_rank |= self._joined(split, low_rank)
         low_rank |= take_experts(self.contents, self.options, lambda m, _: self.spec.experts[m])
         self._tie_low_rank(low_rank)
         self._check_layer_count(low_rank)
@@ -84,6 +91,27 @@ class _Reader:
                 contents, options, key_a, projection=self._is_projection(key.module)
             )
         return parts.take_low_rank(contents, options, key_a, key_b, module.outputs, module.inputs)
+
+    def _joined(self, split: list[Key], others: Mapping[str, LowRank]) -> dict[str, LowRank]:
+        """Take the updates that Tinker has for the parts of a module."""
+        contents, options, modules = self.contents, self.options, self.spec.modules
+        found = defaultdict(list)
+        for key in split:
+            whole = tinker.whole_of(key.module)
+            assert whole
+            if whole in others:
+                raise contents.error(
+                    key, f"adapts a part of {whole}, which has its own update too."
+                )
+            key_a, key_b = parts.pair_factors(contents, options, key, "linear")
+            parts.require_target(contents, options, key_a, projection=True)
+            values = modules[whole.removesuffix("qkv") + "z"].outputs
+            rows = tinker.rows_of(key.module, modules[whole].outputs, values)
+            sizes = rows.stop - rows.start, modules[whole].inputs
+            found[whole].append(
+                (rows, parts.take_low_rank(contents, options, key_a, key_b, *sizes))
+            )
+        return {whole: tinker.joined(own, modules[whole].outputs) for whole, own in found.items()}
 
     def _check_layer_count(self, low_rank: Mapping[str, LowRank]) -> None:
         """Refuse the adapter of a shallower model.

@@ -8,13 +8,9 @@ from tempfile import TemporaryDirectory
 from adapters.adapter import Adapter
 from adapters.errors import LoraplexError
 from adapters.formats import read_adapter
-from adapters.formats.peft import write_peft
-from adapters.formats.peft.expert_order import regrouped
-from adapters.formats.peft.experts import is_fused
-from adapters.formats.peft.keys import parse_key
-from adapters.formats.tensors import read_shapes
+from adapters.formats.peft import read_peft, write_peft
+from adapters.formats.peft.expert_order import unmarked_factors
 from adapters.sources.files import find_files
-from adapters.sources.peft_config import read_peft_config
 from app.cli.adapter.base_model import load_spec, read_for
 
 # These files are copied, because an adapter's chat template and tokenizer affect its answers.
@@ -38,12 +34,12 @@ def convert(
     spec = load_spec(model)
     adapter = read_for(source, model, spec)
     if regroup:
-        if not spec.experts or not _is_unmarked(source):
+        if not unmarked_factors(files := find_files(source)):
             raise LoraplexError(
                 "--regroup-experts is for fused experts whose config has no lora_B_layout. "
                 "This adapter needs no such repair."
             )
-        adapter = regrouped(adapter)
+        adapter = read_peft(files, spec, regroup=True)
     scaled = {name: replace(u, scale=u.scale * scale) for name, u in adapter.low_rank.items()}
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -61,12 +57,3 @@ def convert(
     except OSError as error:
         raise LoraplexError(f"Cannot write {target}: {error.strerror}.") from None
     return written
-
-
-def _is_unmarked(folder: Path) -> bool:
-    """Say whether the folder has fused experts, and does not say in which order."""
-    files = find_files(folder)
-    if files.format != "peft" or read_peft_config(files.config).lora_B_layout:
-        return False
-    keys = filter(None, map(parse_key, read_shapes(files.weights)))
-    return any(key.role == "experts_b" and is_fused(key.parameter) for key in keys)

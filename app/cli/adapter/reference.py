@@ -19,8 +19,11 @@ from transformers import AutoTokenizer
 
 from adapters.errors import LoraplexError
 from adapters.formats import read_adapter
-from adapters.formats.peft.expert_order import looks_grouped_by_expert
-from adapters.formats.peft.experts import is_peft_layout
+from adapters.formats.peft.expert_order import (
+    is_peft_layout,
+    looks_grouped_by_expert,
+    unmarked_factors,
+)
 from adapters.formats.peft.names import TEXT_ONLY, spelling_of
 from adapters.formats.peft.resizing import read_saved_rows
 from adapters.formats.tensors import read_tensors
@@ -94,8 +97,9 @@ class Reference:
 
     def _looks_grouped_by_expert(self) -> bool:
         with suppress(LoraplexError):
-            spec = load_spec(self._name)
-            return bool(spec.experts) and looks_grouped_by_expert(read_adapter(self._adapter, spec))
+            if unmarked_factors(files := find_files(self._adapter)):
+                counts = {sizes.count for sizes in load_spec(self._name).experts.values()}
+                return any(looks_grouped_by_expert(files, count) for count in counts)
         return False
 
     def _find_resizing(self) -> int | None:
@@ -114,7 +118,7 @@ class Reference:
         names = read_tensors(files.weights).keys()
         with suppress(LoraplexError):  # PEFT may read a config that the server would refuse.
             if not is_peft_layout(names, read_peft_config(files.config)):
-                return "PEFT has another layout for experts than this file"
+                return "PEFT has another layout for these modules than this file"
         saved = spelling_of(names)
         loaded = spelling_of(name for name, _ in self._model.named_parameters())
         if saved.is_vision != loaded.is_vision or saved not in (loaded, TEXT_ONLY):

@@ -23,7 +23,7 @@ from engines.native.weights.layers import Weights
 from engines.readers import Readers
 
 _UPLOAD_BYTES = 8 * 2**20
-"""Uploads go in pieces, so that a step's own small copies get their turn in between."""
+"""Pinning and uploads go in pieces, so that a step's own calls get their turn in between."""
 
 
 @dataclass(frozen=True)
@@ -170,12 +170,17 @@ class CudaStore(HostStore):
         with torch.cuda.stream(self._folds):
             packed = super()._read(ref, spill)
         # The pages are pinned in place: torch's pinned allocator rounds up and never frees.
-        runtime, data = torch.cuda.cudart(), packed.data
-        torch.cuda.check_error(runtime.cudaHostRegister(data.data_ptr(), data.nbytes, 0))
-        weakref.finalize(
-            packed, self._unpinner.submit, lambda: runtime.cudaHostUnregister(data.data_ptr())
-        ).atexit = False
+        runtime, pinned = torch.cuda.cudart(), list[torch.Tensor]()
+        weakref.finalize(packed, self._unpinner.submit, _unpin, pinned).atexit = False
+        for piece in packed.data.split(_UPLOAD_BYTES // packed.data.itemsize):
+            torch.cuda.check_error(runtime.cudaHostRegister(piece.data_ptr(), piece.nbytes, 0))
+            pinned.append(piece)
         return packed
+
+
+def _unpin(pieces: list[torch.Tensor]) -> None:
+    for piece in pieces:
+        torch.cuda.cudart().cudaHostUnregister(piece.data_ptr())
 
 
 def _refusal_for(error: Exception) -> AdapterError:
