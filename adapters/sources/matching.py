@@ -28,7 +28,7 @@ class NameList:
     def __contains__(self, module: str) -> bool:
         if self._regex is not None:
             return match(self._regex, module) is not None
-        parts = module.split(".")
+        parts = module.split(".") if self.names else []
         return any(".".join(parts[start:]) in self.names for start in range(len(parts)))
 
 

@@ -62,7 +62,9 @@ class FileNames:
     spelling = TEXT_ONLY
 
     def __init__(self, names: Collection[str]) -> None:
-        inside = [name for name in names if spelling_of([name]).is_vision]
+        inside = [
+            name for name in names if "language_model" in name and spelling_of([name]).is_vision
+        ]
         self._text_roots = {_root(name) for name in inside}
         # GPT-2 and some others keep their layers under another name than `model`.
         self._under_model = any(

@@ -38,7 +38,7 @@ class Options:
 
     def saves(self, module: str) -> bool:
         """Return whether PEFT trains a full copy of this module, or of one that contains it."""
-        parts = self.spelled(module).split(".")
+        parts = self.spelled(module).split(".") if self.config.modules_to_save else []
         return any(".".join(parts[: end + 1]) in self._saved for end in range(len(parts)))
 
     def targets(self, module: str, *, projection: bool) -> bool:

@@ -68,6 +68,9 @@ def serve(channel: socket.socket, inbox: Inbox) -> NoReturn:
         core, info = build(setup, progress, wake=lambda: inbox.put(None))
         gc.collect()
         gc.freeze()
+        # A step lets go of the GIL in each of its calls to torch. A thread that reads an adapter
+        # can then keep it waiting for this long.
+        sys.setswitchinterval(0.00003)
         channel.sendall(encode(Frame(ready=info)))
         busy, trim_at = False, math.inf
         while True:
@@ -99,8 +102,6 @@ def main() -> NoReturn:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    # A thread that reads an adapter can keep the step loop waiting for this long.
-    sys.setswitchinterval(0.0005)
     # oneDNN keeps half a megabyte of generated code for each shape of product that it has met.
     for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(cache, "96")
