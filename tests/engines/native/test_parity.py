@@ -165,7 +165,7 @@ def test_every_kind_of_adapter_matches_whatever_the_modules_are_called(
 def test_the_transformers_decoder_resumes_after_preemption(device, tmp_path):
     model, prompt = make_family("gemma2", tmp_path / "model"), random_tokens(126)
     adapters = make_adapters(model, tmp_path, strength=0.05)
-    results = run_every_way(model, adapters, prompt, 48, 512, device=device)
+    results = run_every_way(model, adapters, prompt, 48, 320, device=device)
     for adapter, answers in zip(adapters, results, strict=True):
         for answer in answers:
             Oracle(model, adapter).check_greedy(prompt, answer.tokens, answer.logprobs)

@@ -28,7 +28,7 @@ def scales_of(folder, stored):
     tensors = {name: torch.tensor(value) for name, value in stored.items()}
     scales = take_attention_scales(tensors, model.spec)
     assert not tensors
-    return read_kv_scales(scales, model.spec, model.trace.attentions)
+    return read_kv_scales(scales, model.spec, model.trace.attention_by_layer)
 
 
 @pytest.mark.parametrize(
