@@ -150,7 +150,7 @@ def test_waves_fit_the_gpu_and_keep_the_close_columns_together(tmp_path, gib):
 def test_a_quantised_copy_equals_the_model_quantised_whole(tiny_model, tmp_path):
     from tests.support.quantized import quantize_checkpoint
 
-    make_model.write_model(tmp_path / "model", tiny_model, make_model.SHAPES["small"])
+    make_model.write_model(tmp_path / "model", tiny_model, make_model.SHAPES["7b-small"])
     make_model.write_quantized(tmp_path / "shards", tmp_path / "model", "ct-w4a16")
     whole = open_tensors(quantize_checkpoint(tmp_path / "model", tmp_path / "whole", "ct-w4a16"))
     torch.testing.assert_close(open_tensors(tmp_path / "shards"), whole, atol=0, rtol=0)
