@@ -8,11 +8,13 @@ from adapters.formats import triton_npy
 from adapters.formats.peft.keys import Role, parse_key
 from adapters.formats.peft.names import ModelNames
 from adapters.formats.peft.parts import FACTORS
-from adapters.formats.tensors import read_shapes
-from adapters.sources.files import SAFETENSORS, AdapterFiles, file_size, find_files
+from adapters.formats.tensors import read_header_size, read_shapes
+from adapters.sources.files import PICKLE, SAFETENSORS, AdapterFiles, file_size, find_files
 from adapters.spec import ModelSpec
 
 _LOW_RANK: tuple[Role, ...] = (*FACTORS, "experts_a", "experts_b", "magnitude", "lora_bias")
+_LONG_HEADER = 2**18
+"""A header of this many bytes lists about 2,000 tensors."""
 
 
 def low_rank_values_over(limit: int, folder: Path, spec: ModelSpec) -> int | None:
@@ -32,6 +34,14 @@ def low_rank_values_over(limit: int, folder: Path, spec: ModelSpec) -> int | Non
     except AdapterError:
         return None  # The reader meets the same fault, and explains it.
     return count if count > limit else None
+
+
+def has_many_tensors(folder: Path) -> bool:
+    """A pickled file cannot tell without being parsed, so it is taken to have many."""
+    weights = find_files(folder).weights
+    if weights.name == SAFETENSORS:
+        return read_header_size(weights) > _LONG_HEADER
+    return weights.name == PICKLE
 
 
 def _most_values(files: AdapterFiles) -> int:

@@ -52,6 +52,12 @@ def read_shapes(file: Path) -> dict[str, Sequence[int]]:
             return {key: tensor.shape for key, tensor in _read_pickle(stream, file).items()}
 
 
+def read_header_size(file: Path) -> int:
+    """Return the bytes that a safetensors file says that its header has."""
+    with _opened(file) as stream:
+        return int.from_bytes(stream.read(8), "little")
+
+
 def checked(tensor: Tensor, label: str) -> Tensor:
     """Return `tensor` in a dtype that engines take, or raise an error that starts with `label`."""
     if tensor.dtype not in _DTYPES.values():

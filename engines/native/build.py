@@ -19,7 +19,8 @@ from engines.native.execution.kv_cache import KVCache, KVScales
 from engines.native.execution.runner import ModelRunner
 from engines.native.execution.state_cache import StateCache, block_tokens_on
 from engines.native.lora.packing import pack
-from engines.native.lora.store import HostStore, SizeLimit
+from engines.native.lora.reading import SizeLimit
+from engines.native.lora.store import HostStore
 from engines.native.memory import Budgets, least_quantized_bytes, split_memory
 from engines.native.models.config import ModelConfig, read_config
 from engines.native.models.decoder import Decoder

@@ -3,41 +3,23 @@
 import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import torch
 
-from adapters.adapter import Adapter
 from adapters.errors import AdapterError, AdapterUnavailableError
-from adapters.formats import read_adapter, same_version
-from adapters.formats.headers import low_rank_values_over
 from adapters.identity import AdapterRef
 from adapters.mix import read_mix
 from adapters.sources.faults import raise_if_passing, unavailable
 from engines.native.lora.arena import Arena
-from engines.native.lora.packing import PackedAdapter, PlacedAdapter, pack, table_size
+from engines.native.lora.packing import PackedAdapter, PlacedAdapter, pack
+from engines.native.lora.reading import SizeLimit, read_folder
 from engines.native.lora.spill import Spill
 from engines.native.weights.layers import Weights
 from engines.readers import Readers
 
 _UPLOAD_BYTES = 8 * 2**20
 """Pinning and uploads go in pieces, so that a step's own calls get their turn in between."""
-
-
-@dataclass(frozen=True)
-class SizeLimit:
-    """The most bytes that one packed adapter may take, and the flag that sets this."""
-
-    nbytes: int
-    flag: str
-
-    @classmethod
-    def of(cls, device_bytes: int, host_bytes: int) -> "SizeLimit":
-        if device_bytes <= host_bytes:
-            return cls(device_bytes, "--adapter-memory")
-        return cls(host_bytes, "--adapter-host-memory")
 
 
 class HostStore:
@@ -99,23 +81,9 @@ class HostStore:
     def _read(self, ref: AdapterRef, spill: Spill | None) -> PackedAdapter:
         if spill and (saved := spill.load()):
             return saved
-        adapter = read_mix(ref.parts, self._read_folder) if ref.parts else self._read_folder(ref)
-        return pack(adapter, self._base)
-
-    def _read_folder(self, ref: AdapterRef) -> Adapter:
-        with same_version(ref):
-            self._check_header(Path(ref.path))
-            return read_adapter(Path(ref.path), self._base.spec)
-
-    def _check_header(self, folder: Path) -> None:
-        """Refuse an adapter whose table and low-rank updates alone are over the limit."""
-        spec, dtype, limit = self._base.spec, self._base.embedding.dtype, self._limit
-        table = table_size(spec, dtype)
-        if values := low_rank_values_over(limit.nbytes // dtype.itemsize - table, folder, spec):
-            raise AdapterError(
-                f"The adapter needs at least {(table + values) * dtype.itemsize:,} bytes, but "
-                f"{limit.flag} is {limit.nbytes:,}. Raise {limit.flag}."
-            )
+        spec, dtype = self._base.spec, self._base.embedding.dtype
+        read = partial(read_folder, spec=spec, dtype=dtype, limit=self._limit)
+        return pack(read_mix(ref.parts, read) if ref.parts else read(ref), self._base)
 
 
 class CudaStore(HostStore):

@@ -19,7 +19,8 @@ from engines.native.backends.cuda.tuning import tune
 from engines.native.backends.op_calls import list_op_calls
 from engines.native.execution.kv_cache import KVCache
 from engines.native.lora.arena import Arena
-from engines.native.lora.store import CudaStore, SizeLimit
+from engines.native.lora.reading import SizeLimit
+from engines.native.lora.store import CudaStore
 from engines.native.memory import Budgets
 from engines.native.models.decoder import Decoder
 from engines.protocol import EngineConfig, StartupError

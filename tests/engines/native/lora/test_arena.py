@@ -9,7 +9,8 @@ from adapters.identity import AdapterInfo
 from engines.native.lora import arena as arena_module
 from engines.native.lora.arena import Arena
 from engines.native.lora.packing import PackedAdapter
-from engines.native.lora.store import CudaStore, SizeLimit
+from engines.native.lora.reading import SizeLimit
+from engines.native.lora.store import CudaStore
 
 RANKS = (8, 16, 24, 32, 64)
 

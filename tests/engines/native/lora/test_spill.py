@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from adapters.sources.files import ref_of
-from engines.native.lora.store import HostStore, SizeLimit
+from engines.native.lora.reading import SizeLimit
+from engines.native.lora.store import HostStore
 from engines.native.scheduling import adapter_tier
 from tests.engines.native.driver import Driver, request
 from tests.support.server import eventually

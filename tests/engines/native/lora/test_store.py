@@ -15,7 +15,8 @@ import torch
 from adapters.errors import AdapterError, AdapterUnavailableError
 from adapters.formats import tensors
 from adapters.sources.files import ref_of
-from engines.native.lora.store import HostStore, SizeLimit
+from engines.native.lora.reading import SizeLimit
+from engines.native.lora.store import HostStore
 from tests.adapters.folders import WEIGHTS, edit_tensors, to_npy, to_pickle, train
 from tests.adapters.hung import hanging, no_descriptors
 from tests.adapters.serving import put
