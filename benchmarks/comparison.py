@@ -43,6 +43,7 @@ def make_parser(
     add("--sides", nargs="+", choices=["peer", "us"], default=["peer", "us"])
     add("--runs", type=int, default=3)
     add("--peer-runs", type=int, help="default: as --runs")
+    add("--peer-warm-ups", type=int, help="whole runs that do not count, while the peer compiles")
     add(
         "--flags",
         action="append",
@@ -274,6 +275,9 @@ class Comparison:
                 earlier = self._rates.get((column, workload.name), [])
                 measurement = Measurement(client, workload, earlier)
                 await measurement.warm_up()
+                if not column.startswith(results.US):
+                    for _ in range(self.options.peer_warm_ups or 0):
+                        await Measurement(client, workload).run()
                 while self.wanted(column, [workload]):
                     yield
                     await measurement.run()

@@ -70,6 +70,8 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     options = parser.parse_args(argv)
     model = MODELS[options.shape]
     options.variants = options.variants or list(model.variants)
+    if options.peer_warm_ups is None:
+        options.peer_warm_ups = model.peer_warm_ups
     if lacking := set(options.variants) - set(model.variants):
         parser.error(f"--shape {options.shape} has no variant {min(lacking)}")
     if options.layers is not None and not 1 <= options.layers <= model.layers:

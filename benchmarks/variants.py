@@ -97,6 +97,8 @@ class Model:
     variants: tuple[str, ...] = ("vllm", "bf16")
     workloads: tuple[str, ...] = (*_NO_ADAPTER, *_SHORT)
     peer_flags: tuple[str, ...] = ()
+    peer_warm_ups: int = 0
+    """vLLM compiles some kernels only when a batch first needs them, which takes several runs."""
 
     def workload(self, name: str) -> Workload:
         return replace(WORKLOADS[name], adapters=min(WORKLOADS[name].adapters, self.adapters))
@@ -107,8 +109,8 @@ _TEXT_ONLY = ("--language-model-only", "--gdn-prefill-backend", "triton")
 # They are named as in shapes.py.
 MODELS = {
     "7b": Model(28, 14.2, 0.076, 3, variants=tuple(VARIANTS), workloads=tuple(WORKLOADS)),
-    "hybrid": Model(32, 16.7, 0.082, 8, adapters=32, peer_flags=_TEXT_ONLY),
-    "moe": Model(16, 19.8, 0.53, 2, adapters=16),
+    "hybrid": Model(32, 16.7, 0.082, 8, adapters=32, peer_flags=_TEXT_ONLY, peer_warm_ups=2),
+    "moe": Model(16, 19.8, 0.53, 2, adapters=16, peer_warm_ups=4),
 }
 
 

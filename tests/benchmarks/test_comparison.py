@@ -18,6 +18,8 @@ from benchmarks import chart, gpu, make_model, results, variants
 from benchmarks.servers import ROOT, DetachedServer, stop_all
 from engines.native.models.loader import open_tensors
 from tests.adapters.folders import shape_of
+from tests.engines.native.driver import Driver
+from tests.engines.native.models.families import HAS_EXPERTS
 
 HEALTHY = [sys.executable, "-m", "http.server", "--bind", "127.0.0.1", "{port}"]
 
@@ -102,7 +104,7 @@ def test_neighbour_gets_tables_of_its_own_and_stays_out_of_the_throughput_table(
     assert "Output tokens" not in results.markdown([neighbour_row()])
 
 
-@pytest.mark.parametrize("name", ["gpu.json", "cpu.json"])
+@pytest.mark.parametrize("name", ["gpu.json", "cpu.json", "hybrid/gpu.json", "moe/gpu.json"])
 def test_saved_results_give_the_saved_tables(name):
     file = ROOT / "benchmarks" / "results" / name
     assert results.markdown(results.read([file])) == file.with_suffix(".md").read_text()
@@ -117,6 +119,25 @@ def test_each_gpu_workload_has_one_server(name):
 def sitting(tmp_path, *flags):
     call = ["run", "--work", tmp_path / "work", "--out", tmp_path / "out", *flags]
     return gpu.Sitting(gpu.parse([*map(str, call)]))
+
+
+def test_another_shape_has_its_own_folders_adapters_and_variants(tmp_path):
+    dense, moe = gpu.parse(["run"]), gpu.parse(["run", "--shape", "moe"])
+    assert moe.work != dense.work and moe.out != dense.out and moe.peer_warm_ups
+    plans = {plan.name: plan.adapters for plan in sitting(tmp_path, "--shape", "moe").plans}
+    assert plans == {"vllm-base": {}, "vllm-r16": {"r16": 16}, "bf16": {"r16": 16}}
+    with pytest.raises(SystemExit):
+        gpu.parse(["run", "--shape", "moe", "--variants", "nf4"])
+
+
+@pytest.mark.skipif(not HAS_EXPERTS, reason="transformers has neither family")
+@pytest.mark.parametrize("name", ["hybrid-small", "moe-small"])
+def test_a_generated_model_of_another_shape_is_served_with_its_adapter(name, tiny_model, tmp_path):
+    make_model.write_model(tmp_path / "model", tiny_model, make_model.SHAPES[name])
+    make_model.write_adapter(tmp_path / "own", 4, make_model.SHAPES[name])
+    engine = Driver(tmp_path / "model", max_model_len=64)
+    base, own = (engine.one([5, 6, 7], adapter) for adapter in (None, tmp_path / "own"))
+    assert engine.info.model_impl == "fused" and base.logprobs != own.logprobs
 
 
 @pytest.mark.parametrize("flags", [["--small"], ["--layers", "2"]])
