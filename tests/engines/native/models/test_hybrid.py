@@ -9,6 +9,7 @@ from tests.engines.native.driver import Driver, random_tokens, request
 from tests.engines.native.models.families import make_family
 from tests.support.models import make_adapter
 from tests.support.oracle import Oracle
+from tests.support.quantized import quantize_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -92,3 +93,11 @@ def test_an_fp8_cache_takes_the_scales_of_the_layers_that_attend(device, tmp_pat
     assert 0 < errors[0] < 0.05 < errors[1]
     with pytest.raises(StartupError, match="Leave out --kv-cache-dtype fp8"):
         Driver(tmp_path, kv_cache_dtype="fp8", model_impl="transformers")
+
+
+def test_projections_in_4_bits_are_merged_and_equal_peft_on_the_dequantised_weights(tmp_path):
+    source, plain = make_family("qwen3_5", tmp_path / "source"), tmp_path / "plain"
+    model = quantize_checkpoint(source, tmp_path / "nf4", "nf4", dequantized_folder=plain)
+    adapter = make_adapter(plain, tmp_path / "own", strength=0.02)
+    answer = Driver(model, keep_quantized=True).one(PROMPT[:30], adapter)
+    Oracle(plain, adapter).check_greedy(PROMPT[:30], answer.tokens, answer.logprobs)
