@@ -21,3 +21,21 @@ def exact_fp8(monkeypatch):
         return convert(values, source, target, rounding)
 
     monkeypatch.setattr(interpreter, "_convert_float", convert_exactly)
+
+
+@pytest.fixture(autouse=True)
+def patch_once_in_a_launch(monkeypatch):
+    """The interpreter spends a third of its time patching Triton again for each inner call."""
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return patch(function)
+
+    def launch_afresh(*arguments, **options):
+        patched.clear()
+        return launch(*arguments, **options)
+
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)

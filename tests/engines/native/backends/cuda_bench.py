@@ -61,6 +61,8 @@ class Bench:
         self.adapters = [self.arena.put(trial) for trial in trials]
         deterministic = tuning.pop("deterministic", True)
         float32 = GPU and dtype == torch.float32  # Small tiles only slow the interpreter.
+        if not GPU:  # So do idle programs.
+            tuning.setdefault("spare_programs", 4)
 
         def tuned(rows):
             return replace(tune(rows, this_card(), deterministic, float32), **tuning)

@@ -127,7 +127,7 @@ def test_the_sampler_draws_the_same_tokens():
 @pytest.mark.skipif(GPU, reason="the other tests compile them")
 def test_the_kernels_compile_for_hopper():
     command = [sys.executable, "-m", "tests.engines.native.backends.compile_kernels", "90"]
-    env = os.environ | {"TRITON_INTERPRET": "0"}
+    env = os.environ | {"TRITON_INTERPRET": "0", "DISABLE_PTXAS_OPT": "1"}
     report = subprocess.run(command, env=env, cwd=ROOT, capture_output=True, text=True)
     assert report.returncode == 0, report.stderr
     newer = "choose_experts group_by_expert adapters_of_rows grouped_gemm adapt_experts"
