@@ -23,9 +23,8 @@ def is_tinkers(module: str) -> bool:
 def rows_of(part: str, outputs: int, values: int) -> slice:
     """Return a part's rows among the `outputs`. Queries and keys are equally wide."""
     keys = (outputs - values) // 2
-    return {"q": slice(0, keys), "k": slice(keys, 2 * keys), "v": slice(2 * keys, outputs)}[
-        part[-1]
-    ]
+    rows = {"q": slice(0, keys), "k": slice(keys, 2 * keys), "v": slice(2 * keys, outputs)}
+    return rows[part[-1]]
 
 
 def joined(parts: list[tuple[slice, LowRank]], outputs: int) -> LowRank:

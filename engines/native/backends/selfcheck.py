@@ -28,6 +28,7 @@ _TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2, F
 """FP8's holds wherever a value is rounded to that, since a near tie can go either way."""
 _NARROW = 8
 """A row with fewer values may be near zero by chance, so it is measured against the largest row."""
+_STORING_OPS = "qkv_rope_store", "gated_qkv_rope_store", "store_kv"
 TRIAL_PAGES = 64
 """The check uses, and overwrites, at most this many pages at the start of the KV cache."""
 _TRIAL_STATES = StateSlots(0, 1), StateSlots(3, 3), StateSlots(0, 4)
@@ -71,7 +72,7 @@ def check_kernels(
     reference_batch, batch = reference.prepare(spans), ops.prepare(spans)
     for call in calls:
         expected = _results(call, reference, reference_batch, kv_cache, rows)
-        stores_fp8 = kv_cache.dtype == FP8 and "store" in call.op
+        stores_fp8 = kv_cache.dtype == FP8 and call.op in _STORING_OPS
         tolerance = _tolerance(expected[0], call.linear, stores_fp8)
         for wanted, found in zip(expected, _results(call, ops, batch, kv_cache, rows), strict=True):
             _compare(call.op, found, wanted, tolerance, rows)

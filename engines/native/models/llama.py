@@ -25,8 +25,27 @@ class Llama(FusedDecoder[SelfAttention, Mlp]):
         ops: LlamaOps[BatchT],
         batch: BatchT,
     ) -> Tensor:
-        qkv, mlp_norm = layer.attention.qkv, layer.norms["post_attention_layernorm"]
-        x = ops.attend(ops.qkv_rope_store(x, qkv, batch), qkv.attention, batch)
-        x = ops.linear_add_rms_norm(x, layer.attention.out, residual, mlp_norm, batch)
-        x = ops.gate_up_silu(x, layer.mlp.gate_up, batch)
-        return ops.linear_add_rms_norm(x, layer.mlp.down, residual, next_norm, batch)
+        mlp_norm = layer.norms["post_attention_layernorm"]
+        x = add_attention(x, residual, layer.attention, mlp_norm, ops, batch)
+        return add_mlp(x, residual, layer.mlp, next_norm, ops, batch)
+
+
+def add_attention(
+    x: Tensor,
+    residual: Tensor,
+    attention: SelfAttention,
+    next_norm: Norm,
+    ops: LlamaOps[BatchT],
+    batch: BatchT,
+) -> Tensor:
+    """Add the result of attention to `residual`, and return the norm of the sum."""
+    x = ops.attend(ops.qkv_rope_store(x, attention.qkv, batch), attention.qkv.attention, batch)
+    return ops.linear_add_rms_norm(x, attention.out, residual, next_norm, batch)
+
+
+def add_mlp(
+    x: Tensor, residual: Tensor, mlp: Mlp, next_norm: Norm, ops: LlamaOps[BatchT], batch: BatchT
+) -> Tensor:
+    """Add the result of the MLP to `residual`, and return the norm of the sum."""
+    x = ops.gate_up_silu(x, mlp.gate_up, batch)
+    return ops.linear_add_rms_norm(x, mlp.down, residual, next_norm, batch)

@@ -5,6 +5,7 @@ from torch import Tensor
 from engines.native.backends.interface import BatchT, Ops
 from engines.native.models.fused import FusedDecoder
 from engines.native.models.layer_parts import Layer, Mlp, Moe, SelfAttention
+from engines.native.models.llama import add_attention, add_mlp
 from engines.native.models.part_reader import PartReader
 from engines.native.weights.layers import Norm
 
@@ -30,9 +31,8 @@ class Mixtral(FusedDecoder[SelfAttention, Mlp | Moe]):
         ops: Ops[BatchT],
         batch: BatchT,
     ) -> Tensor:
-        qkv, mlp_norm = layer.attention.qkv, layer.norms["post_attention_layernorm"]
-        x = ops.attend(ops.qkv_rope_store(x, qkv, batch), qkv.attention, batch)
-        x = ops.linear_add_rms_norm(x, layer.attention.out, residual, mlp_norm, batch)
+        mlp_norm = layer.norms["post_attention_layernorm"]
+        x = add_attention(x, residual, layer.attention, mlp_norm, ops, batch)
         return feed_forward(x, residual, layer.mlp, next_norm, ops, batch)
 
 
@@ -41,8 +41,7 @@ def feed_forward(
 ) -> Tensor:
     """Add the result of an MLP or of experts to `residual`, and return the norm of the sum."""
     if isinstance(mlp, Mlp):
-        x = ops.gate_up_silu(x, mlp.gate_up, batch)
-        return ops.linear_add_rms_norm(x, mlp.down, residual, next_norm, batch)
+        return add_mlp(x, residual, mlp, next_norm, ops, batch)
     y = ops.top_k_moe(x, ops.linear(x, mlp.router, batch), mlp.experts, batch)
     if mlp.shared:
         expert, gate = mlp.shared

@@ -53,8 +53,8 @@ def _recur(
     mixed: Tensor, rows: int, layer: DeltaNet, cache: StateCache, batch: CudaBatch
 ) -> Tensor:
     spec, launch = layer.spec, batch.tuning.launch
-    sizes, keys = (spec.key_heads, spec.value_heads, spec.key_dim), next_power_of_2(spec.key_dim)
-    keys = max(keys, 16)
+    sizes = spec.key_heads, spec.value_heads, spec.key_dim
+    keys = max(next_power_of_2(spec.key_dim), 16)
     matrices = mixed.new_empty(len(mixed), spec.value_heads, 2, BLOCK_TOKENS, BLOCK_TOKENS)
     factors = mixed.new_empty(len(mixed), spec.value_heads, 4, BLOCK_TOKENS, dtype=torch.float32)
     float32 = mixed.dtype == torch.float32  # That gets no tensor cores, and so has small tiles.

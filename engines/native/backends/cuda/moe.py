@@ -72,10 +72,7 @@ class CudaMoe:
         count, experts = len(pairs.order), len(pairs.starts) - 1
         outputs, pairs_in_a_row = weight.outputs // experts, count // len(x)
         by_block = isinstance(weight, BlockFp8Weight)
-        tile, out = (
-            _choose_tile(count, experts, x, by_block),
-            x.new_empty(count, outputs),
-        )
+        tile, out = _choose_tile(count, experts, x, by_block), x.new_empty(count, outputs)
         if isinstance(weight, ScaledFp8):
             matrix, scales = weight.values.view(torch.uint8), weight.scales
         else:
@@ -90,7 +87,7 @@ class CudaMoe:
             num_stages=tile.stages, num_warps=tile.warps, **batch.tuning.launch,
         )  # fmt: skip
         if batch.lora:
-            window = _choose_window(count, experts, x)
+            window = _choose_window(x)
             windows = cdiv(count, window.rows)
             runs = min(cdiv(_ADAPTING_PROGRAMS, windows), window.rows)
             kernels.adapt_experts[windows, runs, len(modules)](
@@ -143,7 +140,7 @@ def _choose_tile(pairs: int, experts: int, x: Tensor, by_block: bool) -> _Tile:
     return _Tile(64 if pairs <= 96 * experts else 128, 128, 64, stages=3)
 
 
-def _choose_window(pairs: int, experts: int, x: Tensor) -> _Tile:
+def _choose_window(x: Tensor) -> _Tile:
     if x.dtype == torch.float32:
         return _Tile(16, 32, 32, stages=1)
     return _Tile(16, 256, 256, stages=4, warps=2)
