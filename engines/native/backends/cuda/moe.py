@@ -1,14 +1,16 @@
 """Launches the kernels of a mixture of experts for one layer."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from engines.native.backends.cuda.buckets import CudaBatch
-from engines.native.backends.cuda.kernels import glu
 from engines.native.backends.cuda.kernels import moe as kernels
+from engines.native.backends.cuda.kernels.experts import grouped_gemm, shrink_pairs
+from engines.native.backends.tables import RANK_STEP
 from engines.native.weights.dense import DenseWeight
 from engines.native.weights.experts import Experts, TopKExperts
 from engines.native.weights.fp8 import BLOCK, BlockFp8Weight, ScaledFp8
@@ -16,7 +18,7 @@ from engines.native.weights.weight import Weight
 
 _STEP = 1024
 """The kernels that do not multiply take this many values at a time."""
-_ADAPTING_PROGRAMS = 2048
+_SHRINKING_PROGRAMS = 2048
 """With few pairs, each run gets a program of its own. With many, the runs are long and few."""
 
 
@@ -28,13 +30,29 @@ class _Routing:
     order: Tensor
     starts: Tensor
     adapters: Tensor
-    """Each row's adapter. It is filled only if the batch has any."""
+    item_rows: Tensor
+    """This and `adapters` have a value for each row. They are filled only in a batch with LoRA."""
+
+    @property
+    def top_k(self) -> int:
+        return self.expert_ids.shape[1]
+
+
+class _Shrunk(NamedTuple):
+    """The result of `shrink_pairs`, and all that `grouped_gemm` needs to expand it."""
+
+    arena: Tensor | None = None
+    values: Tensor | None = None
+    adapters: Tensor | None = None
+    item_rows: Tensor | None = None
+    item_size: int = 0
+    first_module: int = 0
 
 
 @dataclass(frozen=True)
 class _Tile:
     rows: int
-    outputs: int
+    columns: int
     step: int
     stages: int
     warps: int = 4
@@ -51,12 +69,8 @@ class CudaMoe:
         sizes, (rows, top_k) = experts.sizes, expert_ids.shape
         gate, up, down = experts.modules
         pairs = _group(expert_ids.contiguous(), sizes.count, batch)
-        gate_up = self._project(x.contiguous(), experts.gate_up, (gate, up), pairs, batch)
-        inner = x.new_empty(rows * top_k, sizes.width)
-        glu.glu[len(inner), cdiv(sizes.width, _STEP)](
-            inner, gate_up, None, None, None, WIDTH=sizes.width, BLOCK=_STEP,
-            GELU=experts.activation == "gelu", **batch.tuning.launch,
-        )  # fmt: skip
+        gelu = experts.activation == "gelu"
+        inner = self._project(x.contiguous(), experts.gate_up, (gate, up), pairs, batch, gelu)
         results = self._project(inner, experts.down, (down,), pairs, batch)
         out = x.new_empty(rows, sizes.hidden)
         kernels.weighted_sum[rows, cdiv(sizes.hidden, _STEP)](
@@ -66,37 +80,56 @@ class CudaMoe:
         return out
 
     def _project(
-        self, x: Tensor, weight: Weight, modules: tuple[str, ...], pairs: _Routing, batch: CudaBatch
+        self,
+        x: Tensor,
+        weight: Weight,
+        modules: tuple[str, ...],
+        pairs: _Routing,
+        batch: CudaBatch,
+        gelu: bool = False,
     ) -> Tensor:
-        """Return a row for each pair. `x` has a row for each row of the batch, or for each pair."""
-        count, experts = len(pairs.order), len(pairs.starts) - 1
-        outputs, pairs_in_a_row = weight.outputs // experts, count // len(x)
-        by_block = isinstance(weight, BlockFp8Weight)
+        """Return a row for each pair. `x` has a row for each row of the batch, or for each pair.
+
+        Two modules are the gate and the up projection, and give their gated product.
+        """
+        count, experts, parts = len(pairs.order), len(pairs.starts) - 1, len(modules)
+        outputs, by_block = weight.outputs // (experts * parts), isinstance(weight, BlockFp8Weight)
         tile, out = _choose_tile(count, experts, x, by_block), x.new_empty(count, outputs)
         if isinstance(weight, ScaledFp8):
             matrix, scales = weight.values.view(torch.uint8), weight.scales
         else:
             assert isinstance(weight, DenseWeight)  # Other formats are refused at load.
             matrix, scales = weight.matrix, None
+        shrunk = self._shrink(x, modules, pairs, batch) if batch.lora else _Shrunk()
         # Each expert can leave one tile partly empty.
         tiles = min(count, experts + count // tile.rows)
-        kernels.grouped_gemm[cdiv(outputs, tile.outputs), tiles](
-            out, x, matrix, scales, pairs.order, pairs.starts, experts, pairs_in_a_row,
-            outputs, weight.inputs, EXPERTS=next_power_of_2(experts), ROWS=tile.rows,
-            COLUMNS=tile.outputs, STEP=tile.step, BLOCK_SCALES=by_block,
-            num_stages=tile.stages, num_warps=tile.warps, **batch.tuning.launch,
+        grouped_gemm[cdiv(parts * outputs, 2 * tile.columns), tiles](
+            out, x, matrix, scales, pairs.order, pairs.starts, experts, count // len(x), *shrunk,
+            OUTPUTS=outputs, INPUTS=weight.inputs, PARTS=parts, TOP_K=pairs.top_k,
+            EXPERTS=next_power_of_2(experts), ROWS=tile.rows, COLUMNS=tile.columns, STEP=tile.step,
+            BLOCK_SCALES=by_block, GELU=gelu, num_stages=tile.stages, num_warps=tile.warps,
+            **batch.tuning.launch,
         )  # fmt: skip
-        if batch.lora:
-            window = _choose_window(x)
-            windows = cdiv(count, window.rows)
-            runs = min(cdiv(_ADAPTING_PROGRAMS, windows), window.rows)
-            kernels.adapt_experts[windows, runs, len(modules)](
-                out, x, self._arena, pairs.order, pairs.expert_ids, pairs.adapters,
-                batch.count_of("positions"), self._rows[modules[0]], pairs.expert_ids.shape[1],
-                pairs_in_a_row, outputs // len(modules), weight.inputs, window.rows, window.step,
-                num_stages=window.stages, num_warps=window.warps, **batch.tuning.launch,
-            )  # fmt: skip
         return out
+
+    def _shrink(
+        self, x: Tensor, modules: tuple[str, ...], pairs: _Routing, batch: CudaBatch
+    ) -> _Shrunk:
+        count, item_size = len(pairs.order), batch.tuning.tile_rows * pairs.top_k * len(modules)
+        values = x.new_empty(batch.room_of("items"), item_size, RANK_STEP)
+        shrunk = _Shrunk(
+            self._arena, values, pairs.adapters, pairs.item_rows, item_size, self._rows[modules[0]]
+        )
+        window = _choose_window(x)
+        windows = cdiv(count, window.rows)
+        runs = min(cdiv(_SHRINKING_PROGRAMS, windows), window.rows)
+        shrink_pairs[windows, runs, len(modules)](
+            x, pairs.order, pairs.expert_ids, batch.count_of("positions"), count // len(x), *shrunk,
+            INPUTS=x.shape[1], PARTS=len(modules), TOP_K=pairs.top_k, WINDOW=window.rows,
+            STEP=window.step, num_stages=window.stages, num_warps=window.warps,
+            **batch.tuning.launch,
+        )  # fmt: skip
+        return shrunk
 
 
 def route(logits: Tensor, routed: TopKExperts, batch: CudaBatch) -> tuple[Tensor, Tensor]:
@@ -113,8 +146,9 @@ def route(logits: Tensor, routed: TopKExperts, batch: CudaBatch) -> tuple[Tensor
 
 def _group(expert_ids: Tensor, experts: int, batch: CudaBatch) -> _Routing:
     rows, top_k = expert_ids.shape
-    order, starts, adapters = (
-        expert_ids.new_empty(size, dtype=torch.int32) for size in (rows * top_k, experts + 1, rows)
+    order, starts, adapters, item_rows = (
+        expert_ids.new_empty(size, dtype=torch.int32)
+        for size in (rows * top_k, experts + 1, rows, rows)
     )
     warps = 4 if len(order) <= _STEP else 16
     kernels.group_by_expert[experts,](
@@ -123,21 +157,21 @@ def _group(expert_ids: Tensor, experts: int, batch: CudaBatch) -> _Routing:
     )  # fmt: skip
     if batch.lora:
         kernels.adapters_of_rows[batch.programs(),](
-            adapters, batch.tables["tiles"], batch.count_of("tiles"), batch.tuning.tile_rows,
-            **batch.tuning.launch,
+            adapters, item_rows, batch.tables["tiles"], batch.count_of("tiles"),
+            batch.tuning.tile_rows, **batch.tuning.launch,
         )  # fmt: skip
-    return _Routing(expert_ids, order, starts, adapters)
+    return _Routing(expert_ids, order, starts, adapters, item_rows)
 
 
 def _choose_tile(pairs: int, experts: int, x: Tensor, by_block: bool) -> _Tile:
     """With blocks of FP8 scales the step sets the order of sums, so all batches have the same."""
     if x.dtype == torch.float32:
-        return _Tile(16, 32, 32, stages=1)
+        return _Tile(16, 16, 32, stages=1)
     if pairs <= 16 * experts:
         return _Tile(16, 64, 128, stages=3)
     if by_block:
-        return _Tile(64, 128, BLOCK, stages=3)
-    return _Tile(64 if pairs <= 96 * experts else 128, 128, 64, stages=3)
+        return _Tile(64, 64, BLOCK, stages=3)
+    return _Tile(64 if pairs <= 96 * experts else 128, 64, 64, stages=3)
 
 
 def _choose_window(x: Tensor) -> _Tile:

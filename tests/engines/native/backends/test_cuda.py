@@ -130,7 +130,7 @@ def test_the_kernels_compile_for_hopper():
     env = os.environ | {"TRITON_INTERPRET": "0", "DISABLE_PTXAS_OPT": "1"}
     report = subprocess.run(command, env=env, cwd=ROOT, capture_output=True, text=True)
     assert report.returncode == 0, report.stderr
-    newer = "choose_experts group_by_expert adapters_of_rows grouped_gemm adapt_experts"
+    newer = "choose_experts group_by_expert adapters_of_rows grouped_gemm shrink_pairs"
     newer += " weighted_sum convolve keep_last_tokens solve recur gated_norm sigmoid_gate"
     assert {line.split()[0] for line in report.stdout.splitlines()} == {
         *(newer.split() if HAS_EXPERTS else ()),

@@ -37,7 +37,7 @@ def glu(
     row_scale = load_row_scale(row_scales, tl.program_id(0), True)
     gate = scaled(gate, row_scale, column_scales, bias, columns, mask)
     up = scaled(up, row_scale, column_scales, bias, columns + WIDTH, mask)
-    tl.store(out + first + columns, _activation(gate.to(tl.float32), GELU) * up, mask)
+    tl.store(out + first + columns, activation(gate.to(tl.float32), GELU) * up, mask)
 
 
 @triton.jit(do_not_specialize=["module", "blocks"])
@@ -86,14 +86,14 @@ def adapted_glu(
                     spread = tl.broadcast_to(columns[None, :], (ROWS, COLUMNS))
                     gate = rescaled(gate, arena, adapter, module, spread, mask)
                     up = rescaled(up, arena, adapter, module + 1, spread, mask)
-                result = _activation(gate + delta0, GELU) * (up + delta1)
+                result = activation(gate + delta0, GELU) * (up + delta1)
                 tl.store(outputs + (rows * WIDTH + columns[None, :]), result, mask)
                 delta0, delta1 = tl.zeros_like(delta0), tl.zeros_like(delta1)
     pdl_finish(program, USE_PDL)
 
 
 @triton.jit
-def _activation(x, GELU: tl.constexpr):
+def activation(x, GELU: tl.constexpr):
     """SiLU and GELU's tanh approximation are both `x * sigmoid(logit)`."""
     logit = x
     if GELU:
