@@ -27,6 +27,8 @@ class Span(Struct, frozen=True):
     """True if the sequence is past LongRoPE's boundary."""
     state: StateSlots | None = None
     """Only a model with recurrent layers has this."""
+    every_row: bool = True
+    """If this is false, only the last row's hidden state is read, and the others may be wrong."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -65,7 +65,8 @@ class ModelRunner:
                 tokens.append(0)
             last_rows += [len(tokens) - 1] * len(chunk.sampled_seqs)
             pages, adapter = sequence.page_table, _adapter(chunk)
-            spans.append(Span(chunk.start, count, pages, adapter, sequence.long_rope, chunk.state))
+            long, every_row = sequence.long_rope, bool(chunk.scored)
+            spans.append(Span(chunk.start, count, pages, adapter, long, chunk.state, every_row))
         keys, settings, filtered = _sampling_settings(batch)
         copies = [page for pairs in batch.copies.values() for pair in pairs for page in pair]
         vectors = upload(

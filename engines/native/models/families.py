@@ -1,17 +1,15 @@
 """The families that have a fused decoder, and the choice between that and transformers' code."""
 
-from typing import Any
-
 from engines.native.models.config import ModelConfig
 from engines.native.models.errors import UnsupportedModelError
-from engines.native.models.fused import FusedDecoder
+from engines.native.models.fused import AnyFusedDecoder
 from engines.native.models.gemma3 import Gemma3
 from engines.native.models.llama import Llama
 from engines.native.models.mixtral import Mixtral
 from engines.native.models.qwen3_5 import Qwen35
 from engines.protocol import EngineConfig
 
-Family = type[FusedDecoder[Any, Any]]
+Family = type[AnyFusedDecoder]
 FUSED: tuple[Family, ...] = (Llama, Gemma3, Mixtral, Qwen35)
 
 

@@ -80,11 +80,32 @@ class FusedDecoder(ABC, Generic[AttentionT, MlpT]):
         return None
 
     def forward(self, inputs: Inputs, ops: Ops[BatchT], batch: BatchT) -> Tensor:
-        residual = inputs.embedded
-        x = ops.norm(residual, self._input_norms[0], batch)
-        for layer, next_norm in zip(self.layers, self._input_norms[1:], strict=True):
-            x = self.block(x, residual, layer, next_norm, ops, batch)
+        x = self._earlier_layers(inputs.embedded, ops, batch)
+        return self.last_layer(x, inputs.embedded, ops, batch)
+
+    @property
+    def ends_with_attention(self) -> bool:
+        return isinstance(self.layers[-1].attention, SelfAttention)
+
+    def up_to_last_layer(self, inputs: Inputs, ops: Ops[BatchT], batch: BatchT) -> Tensor:
+        """Store every layer's keys and values, and return the last layer's `x`.
+
+        The embeddings become its `residual`.
+        """
+        attention = self.layers[-1].attention
+        assert isinstance(attention, SelfAttention)
+        x = self._earlier_layers(inputs.embedded, ops, batch)
+        self.store_kv(x, attention, ops, batch)
         return x
+
+    def last_layer(self, x: Tensor, residual: Tensor, ops: Ops[BatchT], batch: BatchT) -> Tensor:
+        return self.block(x, residual, self.layers[-1], self._input_norms[-1], ops, batch)
+
+    def store_kv(
+        self, x: Tensor, attention: SelfAttention, ops: Ops[BatchT], batch: BatchT
+    ) -> None:
+        """Store the keys and values as `block` would, and do no more."""
+        ops.qkv_rope_store(x, attention.qkv, batch)
 
     @abstractmethod
     def read_parts(self, reader: PartReader, name: str, index: int) -> tuple[AttentionT, MlpT]:
@@ -119,6 +140,12 @@ class FusedDecoder(ABC, Generic[AttentionT, MlpT]):
         """Return transformers' rotary module for a layer, and any further arguments it takes."""
         return (body.rotary_emb,)
 
+    def _earlier_layers(self, residual: Tensor, ops: Ops[BatchT], batch: BatchT) -> Tensor:
+        x = ops.norm(residual, self._input_norms[0], batch)
+        for layer, next_norm in zip(self.layers[:-1], self._input_norms[1:-1], strict=True):
+            x = self.block(x, residual, layer, next_norm, ops, batch)
+        return x
+
     def _rope_tables(self, body: Any, max_length: int, device: torch.device) -> list[Tensor]:
         """Return each layer's table. Layers that rotate alike share one."""
         calls = [self.rotary_embedding(body, index) for index in range(self.model.spec.layers)]
@@ -132,3 +159,6 @@ class FusedDecoder(ABC, Generic[AttentionT, MlpT]):
             half = cos.shape[2] // 2  # transformers repeats each angle for the second half.
             tables[call] = torch.cat([cos[0, :, :half], sin[0, :, :half]], dim=1).to(device)
         return [tables[call] for call in calls]
+
+
+AnyFusedDecoder = FusedDecoder[Any, Any]

@@ -42,3 +42,8 @@ class Qwen35(FusedDecoder[SelfAttention | LinearAttention, Mlp | Moe]):
             x = ops.sigmoid_gate(ops.attend(queries, attention.qkv.attention, batch), gates, batch)
         x = ops.linear_add_rms_norm(x, attention.out, residual, mlp_norm, batch)
         return feed_forward(x, residual, layer.mlp, next_norm, ops, batch)
+
+    def store_kv(
+        self, x: Tensor, attention: SelfAttention, ops: Ops[BatchT], batch: BatchT
+    ) -> None:
+        ops.gated_qkv_rope_store(x, x.new_empty(len(x), attention.out.inputs), attention.qkv, batch)

@@ -11,8 +11,9 @@ from engines.native.backends.cuda import determinism, head
 from engines.native.backends.cuda.buckets import Buckets, bucket_sizes
 from engines.native.backends.cuda.card import Card, prefer_shared_memory
 from engines.native.backends.cuda.compiling import compile_kernels
-from engines.native.backends.cuda.graphs import CaptureError, GraphedDecoder
+from engines.native.backends.cuda.graphs import CaptureError
 from engines.native.backends.cuda.head import CudaLinear
+from engines.native.backends.cuda.last_layer import graphed
 from engines.native.backends.cuda.ops import CudaOps
 from engines.native.backends.cuda.sampler import CudaSampler
 from engines.native.backends.cuda.tuning import tune
@@ -69,8 +70,8 @@ def build_backend(
     for trial in placed:
         arena.free(trial)
 
-    progress(f"Capturing {len(buckets.all())} CUDA graphs")
-    forward, cuda_graphs = GraphedDecoder(decoder, ops), True
+    progress(f"Capturing CUDA graphs for {len(buckets.all())} kinds of batch")
+    forward, cuda_graphs = graphed(decoder, ops), True
     try:
         forward.capture()
     except CaptureError as error:

@@ -2,7 +2,7 @@
 
 import gc
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -12,6 +12,9 @@ from engines.native.backends.cuda.buckets import CudaBatch
 from engines.native.backends.cuda.ops import CudaOps
 from engines.native.execution.batch import Inputs, Span
 from engines.native.models.decoder import Decoder
+
+Part = Callable[[CudaBatch], Tensor]
+"""It runs some layers, or all of them, and returns the hidden states. It becomes one graph."""
 
 
 class CaptureError(Exception):
@@ -24,7 +27,7 @@ class GraphedDecoder:
     def __init__(self, decoder: Decoder, ops: CudaOps) -> None:
         self._decoder = decoder
         self._ops = ops
-        self._graphs: dict[CudaBatch, torch.cuda.CUDAGraph] = {}
+        self._graphs: dict[tuple[Part, CudaBatch], torch.cuda.CUDAGraph] = {}
         # A graph reads and writes fixed addresses, so every bucket uses the start of these.
         largest = ops.buckets.all()[0]
         largest.buffer.zero_()
@@ -39,10 +42,14 @@ class GraphedDecoder:
         try:
             with torch.cuda.stream(stream):
                 # The largest bucket comes first, and the others reuse its memory.
-                graphs = {batch: self._capture(batch, pool) for batch in self._ops.buckets.all()}
+                graphs = {
+                    (part, batch): self._capture(part, batch, pool)
+                    for batch in self._ops.buckets.all()
+                    for part in self._parts_of(batch)
+                }
         finally:
             torch.cuda.current_stream().wait_stream(stream)
-        for batch, graph in graphs.items():  # The first replay uploads a graph to the device.
+        for (_, batch), graph in graphs.items():  # The first replay uploads a graph to the device.
             batch.buffer.zero_()
             graph.replay()
         self._graphs = graphs
@@ -53,27 +60,41 @@ class GraphedDecoder:
         batch, rows = self._ops.prepare(spans), len(inputs.embedded)
         for fixed, given in zip(self._inputs.tensors(), inputs.tensors(), strict=True):
             fixed[:rows].copy_(given)
-        if graph := self._graphs.get(batch):
-            graph.replay()
-        else:
-            self._run(batch)
+        self._run(batch, spans)
         return self._hidden[:rows]
 
-    def _capture(self, batch: CudaBatch, pool: "torch.cuda._POOL_HANDLE") -> torch.cuda.CUDAGraph:
+    def _parts_of(self, batch: CudaBatch) -> list[Part]:
+        """List the parts that `_run` may play in this bucket."""
+        return [self._whole]
+
+    def _run(self, batch: CudaBatch, spans: list[Span]) -> None:
+        self._play(self._whole, batch)
+
+    def _whole(self, batch: CudaBatch) -> Tensor:
+        return self._decoder.forward(self._inputs.first_rows(batch.rows), self._ops, batch)
+
+    def _play(self, part: Part, batch: CudaBatch) -> None:
+        if graph := self._graphs.get((part, batch)):
+            graph.replay()
+        else:
+            self._launch(part, batch)
+
+    def _capture(
+        self, part: Part, batch: CudaBatch, pool: "torch.cuda._POOL_HANDLE"
+    ) -> torch.cuda.CUDAGraph:
         batch.buffer.zero_()
-        self._run(batch)  # This compiles and loads the kernels, which a capture cannot do.
+        self._launch(part, batch)  # A capture cannot compile or load the kernels.
         graph = torch.cuda.CUDAGraph()
         graph.capture_begin(pool, capture_error_mode="thread_local")
         try:
             with _waiting_forbidden():
-                self._run(batch)
+                self._launch(part, batch)
         finally:
             graph.capture_end()
         return graph
 
-    def _run(self, batch: CudaBatch) -> None:
-        hidden = self._decoder.forward(self._inputs.first_rows(batch.rows), self._ops, batch)
-        self._hidden[: batch.rows].copy_(hidden)
+    def _launch(self, part: Part, batch: CudaBatch) -> None:
+        self._hidden[: batch.rows].copy_(part(batch))
 
 
 @contextmanager

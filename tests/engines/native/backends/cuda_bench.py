@@ -55,6 +55,7 @@ class Bench:
         if format:
             model = quantize_checkpoint(model, folder / format, format)
         decoder, self.kv_cache = load_decoder(model, DEVICE, dtype, 64, fp8_scales=fp8_scales)
+        self.decoder = decoder
         self.weights, self.calls = decoder.weights, list_op_calls(decoder)
         self.arena = Arena(self.weights, 2**23)
         trials = selfcheck.trial_adapters(self.calls, self.weights)
