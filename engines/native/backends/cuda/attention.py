@@ -12,12 +12,15 @@ from engines.native.backends.cuda.kernels import attention as kernels
 from engines.native.backends.cuda.kernels.kv_cache import store_kv, widen_pages
 from engines.native.backends.cuda.tuning import padded_head_dim, tune_attention
 from engines.native.execution.kv_cache import KVCache
+from engines.native.weights.fp8 import FP8
 from engines.native.weights.layers import Attention
 
 _NO_WINDOW = 2**30
 _LOG2_E = math.log2(math.e)
 _MERGE_PROGRAMS = 8
 _WIDEN_PROGRAMS = 256
+_FP8_DECODE_STAGES = 7
+"""A block of FP8 keys is half the size and takes longer, so more blocks are read ahead."""
 
 
 class CudaAttention:
@@ -67,11 +70,13 @@ class CudaAttention:
 
     def decode(self, out: Tensor, queries: Tensor, attention: Attention, batch: CudaBatch) -> None:
         spec, tuning = attention.spec, batch.tuning
-        positions = batch.attention_plan.decode_positions
+        positions, stages = batch.attention_plan.decode_positions, tuning.decode_stages
+        if self._kv_cache.dtype == FP8 and stages > 1:
+            stages = _FP8_DECODE_STAGES
         kernels.attend_decode[spec.kv_heads, batch.decode_programs](
             out, queries, jobs=batch.tables["decodes"], job_count=batch.count_of("decodes"),
             partials=batch.attention_sums, **tuning.launch,
-            **self._arguments(queries, attention, batch, positions, tuning.decode_stages),
+            **self._arguments(queries, attention, batch, positions, stages),
         )  # fmt: skip
         width, (_, value_scale) = padded_head_dim(spec), self._kv_cache.scales(attention.kv_layer)
         kernels.merge_splits[spec.heads, min(batch.rows, _MERGE_PROGRAMS)](

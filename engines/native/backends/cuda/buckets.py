@@ -172,7 +172,6 @@ class Buckets:
             for linear in self._linears
         )
         each_place = max(a.heads * (padded_head_dim(a) + TRAILER.value) for a in self._attentions)
-        dots_dtype = torch.float32 if self._dtype == torch.float32 else torch.float16
         return CudaBatch(
             rows=rows,
             lora=lora,
@@ -184,7 +183,7 @@ class Buckets:
             shrunk=share("shrunk", MAX_MODULES.value * blocks, self._dtype),
             shrink_sums=share("shrink", partial_sums * blocks, torch.float32),
             attention_sums=share("attention", plan.places * each_place, torch.float32),
-            widened=share("widened", plan.widened_pages * self._page_values, dots_dtype),
+            widened=share("widened", plan.widened_pages * self._page_values, self._dtype),
             counters=share("counters", MAX_MODULES.value * items, torch.int32),
         )
 

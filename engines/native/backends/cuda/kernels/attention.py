@@ -23,6 +23,19 @@ TRAILER = tl.constexpr(4)
 SHORTEST, LONGEST = tl.constexpr(attention_plan.SHORTEST), tl.constexpr(attention_plan.LONGEST)
 DOUBLINGS = tl.constexpr(attention_plan.DOUBLINGS)
 MERGED_AT_ONCE = tl.constexpr(4)
+_FP8_TO_BF16 = tl.constexpr("""{
+    .reg .b32 low, high, bias, zero;
+    prmt.b32 low, $2, 0, 0x9180;  prmt.b32 high, $2, 0, 0xB3A2;
+    shl.b32 low, low, 4;  shl.b32 high, high, 4;
+    and.b32 low, low, 0x87F087F0;  and.b32 high, high, 0x87F087F0;
+    mov.b32 bias, 0x7B807B80;  mov.b32 zero, 0x80008000;
+    fma.rn.bf16x2 $0, low, bias, zero;  fma.rn.bf16x2 $1, high, bias, zero;
+}""")
+"""Hardware widens FP8 to float16 only, in which prefill attention is slower.
+
+This extends four codes by their signs, moves their other bits to where bfloat16 has them, and
+multiplies by 2**120, since the two formats' exponents have biases of 7 and 127.
+"""
 
 
 @triton.jit
@@ -43,18 +56,12 @@ def _partition_end(position):
 
 
 @triton.jit
-def _load_queries(queries, at, mask, cache):
-    """Hardware widens FP8 to float16 only, so with an FP8 cache the dots are in that."""
-    q = tl.load(queries + at, mask, other=0.0)
-    if cache.dtype.element_ty != tl.bfloat16 and q.dtype == tl.bfloat16:
-        q = tl.clamp(q.to(tl.float32), -65504.0, 65504.0).to(tl.float16)
-    return q
-
-
-@triton.jit
 def _widened(x, dtype: tl.constexpr, RUNS_PTX: tl.constexpr):
     """If Triton sees that a small dot's operand was FP8, it reorders the sum. Assembly hides it."""
-    if RUNS_PTX and x.dtype == tl.float8e4nv and dtype == tl.float16:
+    if RUNS_PTX and x.dtype == tl.float8e4nv and dtype == tl.bfloat16:
+        codes = x.to(tl.uint8, bitcast=True)
+        x = tl.inline_asm_elementwise(_FP8_TO_BF16, "=r,=r,r", [codes], tl.bfloat16, False, 4)
+    elif RUNS_PTX and x.dtype == tl.float8e4nv and dtype == tl.float16:
         x = tl.inline_asm_elementwise(
             "mov.b32 $0, $1;", "=r,r", [x.to(tl.float16)], tl.float16, False, 2
         )
@@ -175,7 +182,7 @@ def attend_prefill(
     token, heads = tile_rows // GROUP, head * GROUP + tile_rows % GROUP
     mask = (token < count)[:, None] & (dims < DIM)
     at = ((row + token) * (KV_HEADS * GROUP) + heads)[:, None] * DIM + dims
-    q = _load_queries(queries, at, mask, cache)
+    q = tl.load(queries + at, mask, other=0.0)
     keys = cache + head.to(tl.int64) * cache_slots * DIM
     values = cache + (KV_HEADS + head).to(tl.int64) * cache_slots * DIM
 
@@ -227,7 +234,7 @@ def attend_decode(
         mask = live[:, None] & (dims < DIM)
         at = ((row + token) * (KV_HEADS * GROUP) + heads)[:, None] * DIM + dims
         pdl_wait(USE_PDL)
-        q = _load_queries(queries, at, mask, cache)
+        q = tl.load(queries + at, mask, other=0.0)
 
         # One loop runs through all the partitions, so that its loads never pause.
         folded, sums = _sinks_alone(sinks, heads, place < 0, BLOCK), _no_keys(ROWS, BLOCK)
