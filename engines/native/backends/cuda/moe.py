@@ -168,7 +168,7 @@ def _choose_tile(pairs: int, experts: int, x: Tensor, by_block: bool) -> _Tile:
     if x.dtype == torch.float32:
         return _Tile(16, 16, 32, stages=1)
     if pairs <= 16 * experts:
-        return _Tile(16, 64, 128, stages=3)
+        return _Tile(16, 64, BLOCK if by_block else 64, stages=3 if by_block else 4)
     if by_block:
         return _Tile(64, 64, BLOCK, stages=3)
     return _Tile(64 if pairs <= 96 * experts else 128, 64, 64, stages=3)
@@ -176,5 +176,5 @@ def _choose_tile(pairs: int, experts: int, x: Tensor, by_block: bool) -> _Tile:
 
 def _choose_window(x: Tensor) -> _Tile:
     if x.dtype == torch.float32:
-        return _Tile(16, 32, 32, stages=1)
-    return _Tile(16, 256, 256, stages=4, warps=2)
+        return _Tile(16, RANK_STEP, 32, stages=1)
+    return _Tile(16, RANK_STEP, 128, stages=3, warps=1)

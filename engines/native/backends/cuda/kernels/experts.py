@@ -23,6 +23,8 @@ from engines.native.backends.cuda.kernels.lora import RANK_STEP, load_b
 from engines.native.lora import packing
 
 A_STRIDE, B_STRIDE = (tl.constexpr(packing.EXPERT_FIELDS.index(f"{f}_stride")) for f in "ab")
+DELTA_STAGES = tl.constexpr(5)
+"""Triton spends half of these on reading an adapter's table, and the rest on its `b`."""
 
 
 @triton.jit
@@ -178,7 +180,7 @@ def grouped_gemm(
         shrunk_at = _shrunk_at(shrunk, item_rows, pairs, 0, PARTS, TOP_K)
         pdl_wait(USE_PDL)
         # The runs and the steps of the rank form one loop, as Triton pipelines only the innermost.
-        for turn in range(run_count * rank_steps):
+        for turn in tl.range(run_count * rank_steps, num_stages=DELTA_STAGES):
             inside, step = runs == turn // rank_steps, turn % rank_steps
             adapter = tl.max(tl.where(inside, own, 0))
             at = shrunk_at + step * item_size * RANK_STEP
