@@ -60,6 +60,21 @@ def test_an_fp8_cache_matches_with_a_checkpoints_scales(shape, tmp_path):
     bench.check(*spans, only=only)
 
 
+@pytest.mark.gpu
+@torch.inference_mode()
+def test_attention_to_one_key_returns_every_fp8_value_exactly(tmp_path):
+    sizes = {"head_dim": 128, "num_attention_heads": 2, "num_key_value_heads": 2}
+    bench = Bench(tmp_path, ("qwen3", sizes), torch.bfloat16, fp8_scales={})
+    codes = torch.arange(256, dtype=torch.uint8, device=DEVICE).view(2, 1, 128)
+    codes[:, :, -1] = 0  # These two are NaN, which is never stored.
+    cache = bench.kv_cache.layers[0]
+    cache.view(torch.uint8).copy_(codes)
+    queries = torch.zeros(1, 256, dtype=torch.bfloat16, device=DEVICE)
+    batch = bench.ops.prepare(bench.spans((None, 0, 1)))
+    found = bench.ops.attend(queries, bench.kv_cache.attentions[0], batch)
+    assert found.equal(codes.view(cache.dtype).to(found.dtype).view(1, 256))
+
+
 @torch.inference_mode()
 @pytest.mark.parametrize("rows", [1, 20, 130])
 def test_the_head_matches(rows, tmp_path):
