@@ -7,14 +7,13 @@ import asyncio
 import statistics
 import sys
 from dataclasses import replace
-from itertools import accumulate
 
 import uvloop
 
 from app.cli.bench.client import Client, connect
 from app.cli.bench.workloads import CUSTOM
 
-STREAM = replace(CUSTOM, input_tokens=8, output_tokens=1500)
+STREAM = replace(CUSTOM, input_tokens=8, output_tokens=500)
 ONE_TOKEN = replace(STREAM, output_tokens=1)
 
 
@@ -25,16 +24,12 @@ def describe(gaps: list[float]) -> str:
 
 
 async def beside_a_read(client: Client, adapter: str) -> str:
-    began = asyncio.Event()
-    body = client.body(STREAM, None)
-    stream = asyncio.create_task(client.complete(body, STREAM.output_tokens, lambda _: began.set()))
-    await began.wait()
-    seconds = (await client.complete(client.body(ONE_TOKEN, adapter), 1)).first_token
-    gaps = list((await stream).gaps)
-    meanwhile = [
-        gap for gap, end in zip(gaps, accumulate(gaps), strict=True) if end - gap < seconds
-    ]
-    return f"{adapter} answered in {seconds:.2f} s; meanwhile {describe(meanwhile)}"
+    """One stream follows another until the adapter has answered, so that all the read is seen."""
+    read = asyncio.create_task(client.complete(client.body(ONE_TOKEN, adapter), 1))
+    gaps: list[float] = []
+    while not read.done():
+        gaps += (await client.complete(client.body(STREAM, None), STREAM.output_tokens)).gaps
+    return f"{adapter} answered in {read.result().first_token:.2f} s; meanwhile {describe(gaps)}"
 
 
 async def main(url: str, *adapters: str) -> None:

@@ -104,9 +104,9 @@ def test_neighbour_gets_tables_of_its_own_and_stays_out_of_the_throughput_table(
     assert "Output tokens" not in results.markdown([neighbour_row()])
 
 
-@pytest.mark.parametrize("name", ["gpu.json", "cpu.json", "hybrid/gpu.json", "moe/gpu.json"])
+@pytest.mark.parametrize("name", ["gpu", "cpu", "hybrid/gpu", "moe/gpu", "options/gpu"])
 def test_saved_results_give_the_saved_tables(name):
-    file = ROOT / "benchmarks" / "results" / name
+    file = ROOT / "benchmarks" / "results" / f"{name}.json"
     assert results.markdown(results.read([file])) == file.with_suffix(".md").read_text()
 
 
