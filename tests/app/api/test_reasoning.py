@@ -1,6 +1,7 @@
 """Trained adapters think and call tools, on servers with and without --reasoning-parser."""
 
 import json
+import re
 
 import pytest
 
@@ -138,7 +139,8 @@ def test_include_reasoning_false_leaves_out_the_thought_and_its_logprobs(request
     server = request.getfixturevalue(which)
     answer = chat(server, ASK, **body)
     assert calls_of(answer["choices"][0]) == [OSLO] and answer["choices"][0]["logprobs"] is None
-    assert "Hm" not in json.dumps([answer["choices"], parts(chat_stream(server, ASK, **body))])
+    text = json.dumps([answer["choices"], parts(chat_stream(server, ASK, **body))])
+    assert "Hm" not in re.sub(r'"id": "[^"]*"', "", text)  # A call's id is random letters.
 
 
 def test_reasoning_effort_switches_thinking_unless_the_template_is_told_itself(parsing):
