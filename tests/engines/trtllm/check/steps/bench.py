@@ -22,7 +22,9 @@ LOAD = f"--clients 16 --requests 32 --adapters 4 --vocab-size {TOKENIZER_SIZE}".
 def adapters(model, tmp_path_factory):
     """They are made from config.json alone, so a large model need not be loaded for it."""
     folder, shape = tmp_path_factory.mktemp("adapters"), shape_of(MODEL or model)
-    sizes = SimpleNamespace(num_hidden_layers=shape.layers, projections=shape.projections)
+    sizes = SimpleNamespace(
+        body="model", num_hidden_layers=shape.layers, projections=lambda layer: shape.projections
+    )
     for index in range(4):
         write_adapter(folder / f"r16-{index}", 16, sizes)
     return folder
