@@ -106,7 +106,7 @@ class Traffic(RuleBasedStateMachine):
 
 
 TestAnyTrafficGivesEachChoiceItsOwnTokensAndReleasesEverything = Traffic.TestCase
-Traffic.TestCase.settings = settings(max_examples=300, stateful_step_count=40)
+Traffic.TestCase.settings = settings(max_examples=400, stateful_step_count=40)
 
 
 def prompt_tokens(engine):
