@@ -20,7 +20,7 @@ _LOG2_E = math.log2(math.e)
 _MERGE_PROGRAMS = 8
 _WIDEN_PROGRAMS = 256
 _FP8_DECODE_STAGES = 7
-"""A block of FP8 keys is half the size and takes longer, so more blocks are read ahead."""
+"""A block of FP8 keys is small and slow to widen to bfloat16, so more blocks are read ahead."""
 
 
 class CudaAttention:
@@ -71,7 +71,7 @@ class CudaAttention:
     def decode(self, out: Tensor, queries: Tensor, attention: Attention, batch: CudaBatch) -> None:
         spec, tuning = attention.spec, batch.tuning
         positions, stages = batch.attention_plan.decode_positions, tuning.decode_stages
-        if self._kv_cache.dtype == FP8 and stages > 1:
+        if self._kv_cache.dtype == FP8 and queries.dtype == torch.bfloat16:
             stages = _FP8_DECODE_STAGES
         kernels.attend_decode[spec.kv_heads, batch.decode_programs](
             out, queries, jobs=batch.tables["decodes"], job_count=batch.count_of("decodes"),
